@@ -1,0 +1,11 @@
+name: cuda
+channels:
+  - conda-forge
+dependencies:
+  - libtorch=2.10.0=cuda130*
+  - cuda-nvcc-tools
+  - cuda-crt
+  - cuda-cudart-dev
+  - libcublas-dev
+  - libcusparse-dev
+  - libcusolver-dev

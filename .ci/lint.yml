@@ -1,0 +1,8 @@
+name: lint
+channels:
+  - conda-forge
+dependencies:
+  - clang-tools=22.1.0
+  - ruff
+  - mypy
+  - shellcheck

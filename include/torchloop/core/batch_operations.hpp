@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+#include <torchloop/core/batch.hpp>
+#include <torchloop/core/failure.hpp>
+#include <vector>
+
+namespace torchloop::inline v1::detail {
+
+template <BatchLike B, class Function>
+B map_tensors(B batch, const Function& function) {
+  for_each_tensor(batch, [&](torch::Tensor& tensor) { tensor = function(tensor); });
+  return batch;
+}
+
+template <BatchLike B>
+std::vector<torch::Tensor> slots_of(B& batch) {
+  std::vector<torch::Tensor> slots;
+  for_each_slot(batch, [&](const torch::Tensor& tensor) { slots.push_back(tensor); });
+  return slots;
+}
+
+template <BatchLike B>
+B with_slots(B batch, const std::vector<torch::Tensor>& slots) {
+  std::size_t count = 0;
+  for_each_slot(batch, [&](torch::Tensor& tensor) {
+    if (count < slots.size()) tensor = slots[count];
+    ++count;
+  });
+  // Only the default batch may be short: data for `predict` has no target.
+  require(count == slots.size() || (std::same_as<B, Batch> && slots.size() == 1),
+          "batch: the data has ", slots.size(), " tensors, but the batch type has ", count);
+  return batch;
+}
+
+template <BatchLike To, BatchLike From>
+To convert_batch(From batch) {
+  if constexpr (std::convertible_to<From, To>) return batch;
+  else return with_slots(To{}, slots_of(batch));
+}
+
+/// The length of the first tensor that has a dimension.
+template <BatchLike B>
+std::int64_t sample_count(B& batch) {
+  std::int64_t count = -1;
+  for_each_tensor(batch, [&](const torch::Tensor& tensor) {
+    if (count < 0 && tensor.dim() > 0) count = tensor.size(0);
+  });
+  return count < 0 ? 1 : count;
+}
+
+template <BatchLike B>
+B slice_batch(B batch, std::int64_t first, std::int64_t count) {
+  const auto samples = sample_count(batch);
+  return map_tensors(std::move(batch), [&](const torch::Tensor& tensor) {
+    if (tensor.dim() == 0) return tensor;
+    require(tensor.size(0) == samples, "micro_batch: a batch of ", samples,
+            " samples has a tensor of shape ", tensor.sizes(), ", which cannot be sliced with it");
+    return tensor.narrow(0, first, count);
+  });
+}
+
+/// Joins the parts' tensors, slot by slot, with `join(std::vector<torch::Tensor>)`.
+template <BatchLike B, class Join>
+B join_batches(std::vector<B> parts, const Join& join) {
+  std::vector<std::vector<torch::Tensor>> columns(slots_of(parts.front()).size());
+  for (auto& part : parts) {
+    auto slots = slots_of(part);
+    require(slots.size() == columns.size(), "batch: cannot join parts of ", columns.size(),
+            " and of ", slots.size(), " tensors");
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      require(columns[i].empty() || columns[i].front().defined() == slots[i].defined(),
+              "batch: tensor ", i, " is defined in some parts only");
+      columns[i].push_back(std::move(slots[i]));
+    }
+  }
+  std::vector<torch::Tensor> joined;
+  joined.reserve(columns.size());
+  for (const auto& column : columns) {
+    joined.push_back(column.front().defined() ? join(column) : torch::Tensor());
+  }
+  return with_slots(std::move(parts.front()), joined);
+}
+
+template <BatchLike B>
+B stack_samples(std::vector<B> samples) {
+  require(!samples.empty(), "batch: there are no samples to stack");
+  return join_batches(std::move(samples), [](const std::vector<torch::Tensor>& column) {
+    for (const auto& tensor : column) {
+      require(tensor.sizes() == column.front().sizes(), "batch: cannot stack samples of shapes ",
+              column.front().sizes(), " and ", tensor.sizes(),
+              "; give the source a collate() that pads them");
+    }
+    return at::stack(column);
+  });
+}
+
+}  // namespace torchloop::inline v1::detail

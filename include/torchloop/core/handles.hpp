@@ -1,0 +1,29 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+
+#include <concepts>
+#include <type_traits>
+
+namespace torchloop::inline v1::detail {
+
+/// The object behind a module holder, a pointer or a handle; anything else as it is.
+template <class T>
+auto& pointee(T& object) {
+  if constexpr (std::derived_from<T, torch::nn::Module>) return object;
+  else if constexpr (requires { *object.ptr(); }) return *object.ptr();
+  else if constexpr (requires { *object; }) return *object;
+  else return object;
+}
+
+template <class T>
+using Pointee = std::remove_reference_t<decltype(pointee(std::declval<T&>()))>;
+
+template <class T>
+concept ModuleLike = std::derived_from<Pointee<T>, torch::nn::Module>;
+
+template <class T>
+concept OptimizerLike = std::derived_from<Pointee<T>, torch::optim::Optimizer>;
+
+}  // namespace torchloop::inline v1::detail

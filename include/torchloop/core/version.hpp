@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace torchloop::inline v1 {
+
+/// The library's version, as "major.minor.patch".
+inline constexpr std::string_view version = "0.1.0";
+
+}  // namespace torchloop::inline v1

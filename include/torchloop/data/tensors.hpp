@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <torchloop/core/batch_operations.hpp>
+#include <torchloop/data/order.hpp>
+
+namespace torchloop::inline v1 {
+
+namespace detail {
+template <class B>
+struct TensorRows;
+}  // namespace detail
+
+/// A source whose samples are the rows of some tensors, on any device. Made by `tensors`.
+template <BatchLike B>
+class TensorSource {
+ public:
+  explicit TensorSource(B data) : data_(std::move(data)), size_(detail::sample_count(data_)) {
+    bool any = false;
+    detail::for_each_tensor(data_, [&](const torch::Tensor& tensor) {
+      detail::require(tensor.dim() > 0, "tensors: a scalar has no rows");
+      detail::require(tensor.size(0) == size_, "tensors: the first tensor has ", size_,
+                      " rows, but another has shape ", tensor.sizes());
+      any = true;
+    });
+    detail::require(any, "tensors: no tensor is defined");
+  }
+
+  std::int64_t size() const { return size_; }
+
+  B get(std::int64_t index, const torch::Generator&) const {
+    return detail::map_tensors(data_, [&](const torch::Tensor& tensor) { return tensor[index]; });
+  }
+
+ private:
+  template <class>
+  friend struct detail::TensorRows;
+
+  B data_;
+  std::int64_t size_;
+};
+
+/// A source over `columns`, which become the tensors of a `B` in order.
+template <BatchLike B = Batch, std::same_as<torch::Tensor>... Columns>
+TensorSource<B> tensors(const torch::Tensor& first, const Columns&... columns) {
+  static_assert(!std::same_as<B, Batch> || sizeof...(Columns) < 2,
+                "tl::Batch has two tensors; name a batch type for more: tl::tensors<MyBatch>(...)");
+  return TensorSource<B>(detail::with_slots(B{}, {first, columns...}));
+}
+
+namespace detail {
+
+/// Reads whole batches of a `TensorSource`: one gather a tensor, or a slice when unshuffled.
+template <class B>
+struct TensorRows {
+  TensorRows(const TensorSource<B>& source, const EpochOrder& order) : data(source.data_) {
+    if (!order.shuffled.defined()) return;
+    for_each_tensor(data, [&](const torch::Tensor& tensor) {
+      // The order goes to each device once an epoch, and not once a batch.
+      const bool reuse = !orders.empty() && orders.back().device() == tensor.device();
+      orders.push_back(reuse ? orders.back() : order.shuffled.to(tensor.device()));
+    });
+  }
+
+  B operator()(std::int64_t first, std::int64_t count) const {
+    std::size_t column = 0;
+    return map_tensors(data, [&](const torch::Tensor& tensor) {
+      if (orders.empty()) return tensor.narrow(0, first, count);
+      return tensor.index_select(0, orders[column++].narrow(0, first, count));
+    });
+  }
+
+  B data;
+  std::vector<torch::Tensor> orders;
+};
+
+}  // namespace detail
+
+}  // namespace torchloop::inline v1

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include <memory>
+#include <torchloop/core/batch_operations.hpp>
+#include <torchloop/core/generated.hpp>
+#include <torchloop/device/devices.hpp>
+
+namespace torchloop::inline v1::detail {
+
+template <BatchLike B>
+B to_device(B batch, torch::Device device) {
+  for_each_tensor(batch, [&](torch::Tensor& tensor) {
+    if (tensor.device() != device) tensor = tensor.to(device);
+  });
+  return batch;
+}
+
+/// Copies the next batch from pinned memory on a side stream while the device works on this one.
+template <BatchLike B>
+class Uploader {
+ public:
+  Uploader(Next<B> source, torch::Device device)
+      : source_(std::move(source)),
+        device_(device),
+        backend_(device.type()),
+        side_(backend_.getStreamFromGlobalPool(device)),
+        arrived_(device.type()) {
+    stage();
+  }
+
+  std::optional<B> next() {
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+    auto batch = std::exchange(staged_, std::nullopt);
+    if (!batch) return batch;
+    const auto consumer = backend_.getStream(device_);
+    arrived_.block(consumer);
+    // Otherwise the allocator gives this memory to a later upload while the step still reads it.
+    for (const auto& tensor : uploaded_) tensor.record_stream(consumer);
+    stage();
+    return to_device(std::move(*batch), device_);
+  }
+
+ private:
+  void stage() {
+    uploaded_.clear();
+    try {
+      if (auto batch = source_()) staged_ = upload(std::move(*batch));
+    } catch (...) {
+      error_ = std::current_exception();  // it belongs to the next batch, not to the one at hand
+    }
+  }
+
+  B upload(B batch) {
+    const c10::StreamGuard on_side(side_);
+    for_each_tensor(batch, [&](torch::Tensor& tensor) {
+      if (!tensor.is_cpu() || tensor.layout() != torch::kStrided || tensor.requires_grad()) return;
+      // Always a copy: the source may refill its own buffer before the upload has finished.
+      auto pinned = at::empty_like(tensor, tensor.options().pinned_memory(true)).copy_(tensor);
+      tensor = pinned.to(device_, /*non_blocking=*/true);
+      uploaded_.push_back(tensor);
+    });
+    arrived_.record(side_);
+    return batch;
+  }
+
+  Next<B> source_;
+  torch::Device device_;
+  c10::impl::VirtualGuardImpl backend_;
+  c10::Stream side_;
+  c10::Event arrived_;
+  std::optional<B> staged_;
+  std::vector<torch::Tensor> uploaded_;
+  std::exception_ptr error_;
+};
+
+template <BatchLike B>
+Next<B> on_device(Next<B> source, torch::Device device) {
+  static const auto record_stream = find_operation("aten::record_stream");
+  if (has_kernel(record_stream, device)) {
+    return [uploader = std::make_shared<Uploader<B>>(std::move(source), device)] {
+      return uploader->next();
+    };
+  }
+  return [source = std::move(source), device] {
+    auto batch = source();
+    if (batch) *batch = to_device(std::move(*batch), device);
+    return batch;
+  };
+}
+
+}  // namespace torchloop::inline v1::detail

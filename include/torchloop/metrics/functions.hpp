@@ -1,0 +1,83 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <torchloop/core/number.hpp>
+#include <torchloop/device/precision.hpp>
+#include <utility>
+
+namespace torchloop::inline v1 {
+
+namespace detail {
+
+/// Checks class scores of shape [N, C, ...] against indices [N, ...] or probabilities [N, C, ...].
+/// Returns whether they are probabilities.
+inline bool check_classes(std::string_view operation, const torch::Tensor& output,
+                          const torch::Tensor& target) {
+  require(target.defined(), operation, ": the batch has no target");
+  require(output.dim() >= 2 && output.size(1) >= 2, operation,
+          ": the output must have shape [samples, classes, ...] with two classes or more, got ",
+          output.sizes());
+  if (target.sizes() == output.sizes() && target.is_floating_point()) return true;
+  require(target.dim() == output.dim() - 1 && target.size(0) == output.size(0) &&
+              target.sizes().slice(1) == output.sizes().slice(2),
+          operation, ": an output of shape ", output.sizes(), " does not fit a target of shape ",
+          target.sizes());
+  require(!target.is_floating_point(), operation, ": class indices must be integers, got ",
+          target.scalar_type());
+  return false;
+}
+
+struct CrossEntropy {
+  static constexpr std::string_view name = "cross_entropy";
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
+    const bool probabilities = check_classes(name, output, target);
+    return at::cross_entropy_loss(at_least_float(output),
+                                  probabilities ? target : target.to(torch::kLong));
+  }
+};
+
+struct MeanSquaredError {
+  static constexpr std::string_view name = "mse";
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
+    require(target.defined(), "mse: the batch has no target");
+    require(output.sizes() == target.sizes(), "mse: the output has shape ", output.sizes(),
+            " and the target ", target.sizes());
+    const auto wide = at_least_float(output);
+    return at::mse_loss(wide, target.to(wide.scalar_type()));
+  }
+};
+
+struct Accuracy {
+  static constexpr std::string_view name = "accuracy";
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
+    const auto classes = check_classes(name, output, target) ? target.argmax(1) : target;
+    return (output.argmax(1) == classes).mean(wide_float(output.device()));
+  }
+};
+
+template <class Function>
+struct Named {
+  std::string name;
+  mutable Function function;
+  auto operator()(const auto& output, const auto& target) const { return function(output, target); }
+};
+
+}  // namespace detail
+
+/// The mean cross-entropy of scores [N, C, ...] against class indices or probabilities.
+inline constexpr detail::CrossEntropy cross_entropy{};
+
+/// The mean squared error of two tensors of one shape.
+inline constexpr detail::MeanSquaredError mse{};
+
+/// The fraction of samples whose highest score is the target's class.
+inline constexpr detail::Accuracy accuracy{};
+
+/// Gives a metric `function(output, target)` the name under which `supervised` reports it.
+template <class Function>
+detail::Named<Function> named(std::string name, Function function) {
+  return {std::move(name), std::move(function)};
+}
+
+}  // namespace torchloop::inline v1
