@@ -1,6 +1,6 @@
 #pragma once
 
-
+#include <utility>
 
 namespace torchloop::inline v1::detail {
 
@@ -8,7 +8,12 @@ namespace torchloop::inline v1::detail {
 struct Access {
   template <class Handle>
   static auto& state(Handle& handle) {
-    return *handle.state_;
+    return handle.state_;
+  }
+
+  template <class Handle, class... Arguments>
+  static Handle make(Arguments&&... arguments) {
+    return Handle(std::forward<Arguments>(arguments)...);
   }
 };
 

@@ -33,11 +33,7 @@ B with_slots(B batch, const std::vector<torch::Tensor>& slots) {
   return batch;
 }
 
-template <BatchLike To, BatchLike From>
-To convert_batch(From batch) {
-  if constexpr (std::convertible_to<From, To>) return batch;
-  else return with_slots(To{}, slots_of(batch));
-}
+
 
 /// The length of the first tensor that has a dimension.
 template <BatchLike B>
@@ -50,8 +46,7 @@ std::int64_t sample_count(B& batch) {
 }
 
 template <BatchLike B>
-B slice_batch(B batch, std::int64_t first, std::int64_t count) {
-  const auto samples = sample_count(batch);
+B slice_batch(B batch, std::int64_t samples, std::int64_t first, std::int64_t count) {
   return map_tensors(std::move(batch), [&](const torch::Tensor& tensor) {
     if (tensor.dim() == 0) return tensor;
     require(tensor.size(0) == samples, "micro_batch: a batch of ", samples,
@@ -93,6 +88,18 @@ B stack_samples(std::vector<B> samples) {
     }
     return at::stack(column);
   });
+}
+
+/// A LibTorch loader without the `Stack` transform gives its samples one by one.
+template <class T>
+concept Unstacked =
+    is_instance<T, std::vector> && is_instance<typename T::value_type, torch::data::Example>;
+
+template <BatchLike To, BatchLike From>
+To convert_batch(From batch) {
+  if constexpr (std::convertible_to<From, To>) return batch;
+  else if constexpr (Unstacked<From>) return convert_batch<To>(stack_samples(std::move(batch)));
+  else return with_slots(To{}, slots_of(batch));
 }
 
 }  // namespace torchloop::inline v1::detail

@@ -8,12 +8,15 @@
 
 namespace torchloop::inline v1::detail {
 
+template <class T>
+concept LvalueReference = std::is_lvalue_reference_v<T>;
+
 /// The object behind a module holder, a pointer or a handle; anything else as it is.
 template <class T>
 auto& pointee(T& object) {
   if constexpr (std::derived_from<T, torch::nn::Module>) return object;
   else if constexpr (requires { *object.ptr(); }) return *object.ptr();
-  else if constexpr (requires { *object; }) return *object;
+  else if constexpr (requires { { *object } -> LvalueReference; }) return *object;
   else return object;
 }
 

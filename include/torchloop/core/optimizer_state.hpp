@@ -7,43 +7,74 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
-#include <array>
+#include <cstdint>
+#include <functional>
 #include <torchloop/core/batch.hpp>
 #include <torchloop/core/failure.hpp>
 #include <typeinfo>
+#include <vector>
 
 namespace torchloop::inline v1::detail {
 
 /// What torchloop's optimizers keep for one parameter.
 struct FusedState : torch::optim::OptimizerCloneableParamState<FusedState> {
   torch::Tensor step;
-  std::array<torch::Tensor, 3> moments;
+  torch::Tensor exp_avg;
+  torch::Tensor exp_avg_sq;
+  torch::Tensor max_exp_avg_sq;
+  torch::Tensor momentum_buffer;
 };
 
-/// Calls `visit(torch::Tensor&)` on each tensor that an optimizer keeps for one parameter.
-template <class Visit>
-void for_each_state_tensor(torch::optim::OptimizerParamState& state, const Visit& visit) {
+/// The members of what an optimizer keeps for one parameter, under PyTorch's names.
+struct StateFields {
+  std::vector<std::pair<const char*, torch::Tensor*>> tensors;
+  std::int64_t* step = nullptr;  // LibTorch's optimizers count on the host
+};
+
+template <class Adam>
+StateFields adam_fields(Adam& state) {
+  return {{{"exp_avg", &state.exp_avg()},
+           {"exp_avg_sq", &state.exp_avg_sq()},
+           {"max_exp_avg_sq", &state.max_exp_avg_sq()}},
+          &state.step()};
+}
+
+inline StateFields fields_of(torch::optim::OptimizerParamState& state) {
   namespace optim = torch::optim;
-  const auto each = [&](auto&... members) { (for_each_tensor(members, visit), ...); };
   if (auto* fused = dynamic_cast<FusedState*>(&state)) {
-    each(fused->step, fused->moments);
-  } else if (auto* sgd = dynamic_cast<optim::SGDParamState*>(&state)) {
-    each(sgd->momentum_buffer());
-  } else if (auto* adam = dynamic_cast<optim::AdamParamState*>(&state)) {
-    each(adam->exp_avg(), adam->exp_avg_sq(), adam->max_exp_avg_sq());
-  } else if (auto* adamw = dynamic_cast<optim::AdamWParamState*>(&state)) {
-    each(adamw->exp_avg(), adamw->exp_avg_sq(), adamw->max_exp_avg_sq());
-  } else if (auto* rmsprop = dynamic_cast<optim::RMSpropParamState*>(&state)) {
-    each(rmsprop->square_avg(), rmsprop->momentum_buffer(), rmsprop->grad_avg());
-  } else if (auto* adagrad = dynamic_cast<optim::AdagradParamState*>(&state)) {
-    each(adagrad->sum());
-  } else if (auto* lbfgs = dynamic_cast<optim::LBFGSParamState*>(&state)) {
-    each(lbfgs->d(), lbfgs->H_diag(), lbfgs->prev_flat_grad(), lbfgs->old_dirs(),
-         lbfgs->old_stps(), lbfgs->ro(), lbfgs->al());
-  } else {
-    fail("optimizer: cannot find the tensors in a state of type ",
-         c10::demangle(typeid(state).name()));
+    return {{{"step", &fused->step},
+             {"exp_avg", &fused->exp_avg},
+             {"exp_avg_sq", &fused->exp_avg_sq},
+             {"max_exp_avg_sq", &fused->max_exp_avg_sq},
+             {"momentum_buffer", &fused->momentum_buffer}}};
   }
+  if (auto* sgd = dynamic_cast<optim::SGDParamState*>(&state)) {
+    return {{{"momentum_buffer", &sgd->momentum_buffer()}}};
+  }
+  if (auto* adam = dynamic_cast<optim::AdamParamState*>(&state)) return adam_fields(*adam);
+  if (auto* adamw = dynamic_cast<optim::AdamWParamState*>(&state)) return adam_fields(*adamw);
+  if (auto* rmsprop = dynamic_cast<optim::RMSpropParamState*>(&state)) {
+    return {{{"square_avg", &rmsprop->square_avg()},
+             {"momentum_buffer", &rmsprop->momentum_buffer()},
+             {"grad_avg", &rmsprop->grad_avg()}},
+            &rmsprop->step()};
+  }
+  if (auto* adagrad = dynamic_cast<optim::AdagradParamState*>(&state)) {
+    return {{{"sum", &adagrad->sum()}}, &adagrad->step()};
+  }
+  fail("optimizer: cannot find the tensors in a state of type ",
+       c10::demangle(typeid(state).name()));
+}
+
+inline void for_each_state_tensor(torch::optim::OptimizerParamState& state,
+                                  const std::function<void(torch::Tensor&)>& visit) {
+  if (auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(&state)) {
+    auto members = std::tie(lbfgs->d(), lbfgs->H_diag(), lbfgs->prev_flat_grad(), lbfgs->old_dirs(),
+                            lbfgs->old_stps(), lbfgs->ro(), lbfgs->al());
+    for_each_tensor(members, visit);
+    return;
+  }
+  for (const auto& field : fields_of(state).tensors) for_each_tensor(*field.second, visit);
 }
 
 }  // namespace torchloop::inline v1::detail

@@ -1,10 +1,21 @@
 #pragma once
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
 #include <cstddef>
+#include <cstdint>
+#include <filesystem>
 #include <optional>
+#include <string_view>
+#include <system_error>
+#include <torchloop/core/failure.hpp>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -13,6 +24,106 @@
 // Every call to the operating system or the processor is in this file.
 
 namespace torchloop::inline v1::detail {
+
+class File {
+ public:
+  static File to_read(const std::filesystem::path& path) { return {path, O_RDONLY}; }
+  static File to_write(const std::filesystem::path& path) {
+    return {path, O_WRONLY | O_CREAT | O_TRUNC};
+  }
+  static File to_append(const std::filesystem::path& path) {
+    return {path, O_WRONLY | O_CREAT | O_APPEND};
+  }
+
+  File(File&& other) noexcept
+      : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+  ~File() {
+    if (descriptor_ >= 0) ::close(descriptor_);
+  }
+
+  void read_at(std::uint64_t offset, void* into, std::size_t count) const {
+    for (std::size_t done = 0; done < count;) {
+      const auto got = ::pread(descriptor_, static_cast<char*>(into) + done, count - done,
+                               static_cast<off_t>(offset + done));
+      require(got != 0, path_.string(), " ends early");
+      done += transferred(got, "read");
+    }
+  }
+
+  void write(std::string_view bytes) const {
+    while (!bytes.empty()) {
+      bytes.remove_prefix(transferred(::write(descriptor_, bytes.data(), bytes.size()), "write"));
+    }
+  }
+
+  void seek(std::size_t offset) const {
+    check(::lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) >= 0, "seek in");
+  }
+
+  void sync() const { check(::fsync(descriptor_) == 0, "sync"); }
+
+  /// False where another holds the lock. It ends with this object, or with the process.
+  bool try_lock() const {
+    const bool locked = ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0;
+    check(locked || errno == EWOULDBLOCK, "lock");
+    return locked;
+  }
+
+ private:
+  File(std::filesystem::path path, int flags)
+      : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+    check(descriptor_ >= 0, "open");
+  }
+
+  void check(bool succeeded, const char* verb) const {
+    if (succeeded) return;
+    const auto cause = std::generic_category().message(errno);
+    fail("cannot ", verb, " ", path_.string(), ": ", cause);
+  }
+
+  std::size_t transferred(ssize_t result, const char* verb) const {
+    check(result >= 0 || errno == EINTR, verb);
+    return result < 0 ? 0 : static_cast<std::size_t>(result);
+  }
+
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+inline int process_id() { return ::getpid(); }
+
+/// While it lives, SIGINT, SIGTERM and SIGUSR1 only set a flag. A second SIGINT ends the process.
+class SignalTrap {
+ public:
+  SignalTrap() {
+    caught_ = interrupted_ = false;
+    struct sigaction action {};
+    action.sa_handler = &handle;
+    action.sa_flags = SA_RESTART;
+    for (std::size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &action, &earlier_[i]);
+  }
+  ~SignalTrap() {
+    for (std::size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &earlier_[i], nullptr);
+  }
+  SignalTrap(const SignalTrap&) = delete;
+  SignalTrap& operator=(const SignalTrap&) = delete;
+
+  static bool caught() { return caught_; }
+
+ private:
+  static void handle(int number) {
+    caught_ = true;
+    if (number == SIGINT && interrupted_.exchange(true)) {
+      static_cast<void>(std::signal(SIGINT, SIG_DFL));
+      static_cast<void>(std::raise(SIGINT));
+    }
+  }
+
+  static constexpr std::array signals{SIGINT, SIGTERM, SIGUSR1};
+  static inline std::atomic<bool> caught_;
+  static inline std::atomic<bool> interrupted_;
+  std::array<struct sigaction, signals.size()> earlier_{};
+};
 
 /// The width of standard output, or nothing where it is not a terminal.
 inline std::optional<std::size_t> terminal_columns() {

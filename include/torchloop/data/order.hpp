@@ -5,20 +5,12 @@
 #include <cstdint>
 #include <numeric>
 #include <random>
+#include <torchloop/device/random.hpp>
 #include <utility>
 
 namespace torchloop::inline v1::detail {
 
-/// Derives an unrelated seed from a seed and a number, with SplitMix64's mixing function.
-inline std::uint64_t derive_seed(std::uint64_t seed, std::int64_t number) {
-  const auto mix = [](std::uint64_t bits) {
-    bits += 0x9e3779b97f4a7c15U;
-    bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
-    bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
-    return bits ^ (bits >> 31U);
-  };
-  return mix(mix(seed) ^ static_cast<std::uint64_t>(number));
-}
+
 
 /// A permutation that is the same with every LibTorch and standard library, which neither
 /// `randperm` nor `std::shuffle` promises.

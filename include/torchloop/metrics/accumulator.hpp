@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstddef>
+#include <string>
+#include <torchloop/core/access.hpp>
 #include <torchloop/metrics/sum.hpp>
 
 namespace torchloop::inline v1 {
@@ -14,22 +16,35 @@ class Accumulator {
   template <class... Values>
     requires(sizeof...(Values) == N)
   void add(const Values&... values) {
-    auto sums = sums_;  // so that a bad value changes none of them
+    auto sums = state_;  // so that a bad value changes none of them
     std::size_t index = 0;
     (sums[index++].add(values), ...);
-    sums_ = std::move(sums);
+    state_ = std::move(sums);
   }
 
   /// Reads a sum, which waits for the device that holds it.
   double operator[](std::size_t index) const {
     detail::require(index < N, "Accumulator: index ", index, " is past its ", N, " sums");
-    return sums_[index].read();
+    return state_[index].read();
   }
 
-  void reset() { sums_ = {}; }
+  /// Sets all sums to 0.
+  void reset() { state_ = {}; }
+
+  /// Saves the sums, for `Runtime::track`.
+  void save(State& state) const {
+    for (std::size_t i = 0; i < N; ++i) state.set(std::to_string(i), state_[i].saved());
+  }
+
+  /// Loads what `save` saved.
+  void load(const State& state) {
+    reset();
+    for (std::size_t i = 0; i < N; ++i) state_[i].add_saved(state.get<State>(std::to_string(i)));
+  }
 
  private:
-  std::array<detail::Sum, N> sums_;
+  friend detail::Access;
+  std::array<detail::Sum, N> state_;
 };
 
 }  // namespace torchloop::inline v1

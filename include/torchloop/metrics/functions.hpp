@@ -28,6 +28,18 @@ inline bool check_classes(std::string_view operation, const torch::Tensor& outpu
   return false;
 }
 
+inline torch::Tensor true_classes(std::string_view operation, const torch::Tensor& output,
+                                  const torch::Tensor& target) {
+  return check_classes(operation, output, target) ? target.argmax(1) : target.to(torch::kLong);
+}
+
+inline void require_same_shape(std::string_view operation, const torch::Tensor& output,
+                               const torch::Tensor& target) {
+  require(target.defined(), operation, ": the batch has no target");
+  require(output.sizes() == target.sizes(), operation, ": the output has shape ", output.sizes(),
+          " and the target ", target.sizes());
+}
+
 struct CrossEntropy {
   static constexpr std::string_view name = "cross_entropy";
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
@@ -40,18 +52,34 @@ struct CrossEntropy {
 struct MeanSquaredError {
   static constexpr std::string_view name = "mse";
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    require(target.defined(), "mse: the batch has no target");
-    require(output.sizes() == target.sizes(), "mse: the output has shape ", output.sizes(),
-            " and the target ", target.sizes());
+    require_same_shape(name, output, target);
     const auto wide = at_least_float(output);
     return at::mse_loss(wide, target.to(wide.scalar_type()));
+  }
+};
+
+struct MeanAbsoluteError {
+  static constexpr std::string_view name = "mae";
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
+    require_same_shape(name, output, target);
+    return (at_least_float(output) - target).abs().mean();
+  }
+};
+
+struct TopK {
+  std::string name;
+  std::int64_t k;
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
+    const auto classes = true_classes(name, output, target).unsqueeze(1);
+    const auto best = std::get<1>(output.topk(std::min(k, output.size(1)), 1));
+    return (best == classes).any(1).mean(wide_float(output.device()));
   }
 };
 
 struct Accuracy {
   static constexpr std::string_view name = "accuracy";
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    const auto classes = check_classes(name, output, target) ? target.argmax(1) : target;
+    const auto classes = true_classes(name, output, target);
     return (output.argmax(1) == classes).mean(wide_float(output.device()));
   }
 };
@@ -73,6 +101,15 @@ inline constexpr detail::MeanSquaredError mse{};
 
 /// The fraction of samples whose highest score is the target's class.
 inline constexpr detail::Accuracy accuracy{};
+
+/// The mean absolute error of two tensors of one shape.
+inline constexpr detail::MeanAbsoluteError mae{};
+
+/// The fraction of samples whose class is among the `k` highest scores, named "top5_accuracy".
+inline detail::TopK top_k(std::int64_t k) {
+  detail::require_positive("top_k", "k", k);
+  return {c10::str("top", k, "_accuracy"), k};
+}
 
 /// Gives a metric `function(output, target)` the name under which `supervised` reports it.
 template <class Function>

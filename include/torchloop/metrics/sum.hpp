@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <torchloop/core/number.hpp>
+#include <torchloop/core/state.hpp>
 #include <type_traits>
+#include <utility>
 
 namespace torchloop::inline v1::detail {
 
@@ -22,27 +24,54 @@ class Sum {
     require(tensor.defined(), "Accumulator: cannot add an undefined tensor");
     const bool whole = c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
     const auto dtype = whole ? torch::kLong : wide_float(tensor.device());
-    const auto term = tensor.dim() == 0 ? tensor.detach() : tensor.detach().sum(dtype);
-    if (!term.is_cpu()) add_on_device(whole ? device_whole_ : device_real_, term, 1, dtype);
-    else if (whole) whole_ += term.item<std::int64_t>();
-    else real_ += term.item<double>();
+    const auto term = tensor.dim() == 0 ? tensor : tensor.detach().sum(dtype);
+    if (term.is_cpu()) whole ? add(term.item<std::int64_t>()) : add(term.item<double>());
+    else if (whole) add_on_device(device_whole_, whole_, term.detach(), 1, dtype);
+    else add_on_device(device_real_, real_, term.detach(), 1, dtype);
   }
 
   void add_scaled(const Number& number, double factor) {
-    if (number.on_host()) real_ += number.value() * factor;
-    else add_on_device(device_real_, number.tensor(), factor, wide_float(number.tensor().device()));
+    if (number.on_host()) {
+      real_ += number.value() * factor;
+    } else {
+      const auto& term = number.tensor();
+      add_on_device(device_real_, real_, term, factor, wide_float(term.device()));
+    }
   }
 
-  double read() const {
-    const auto whole = whole_ + (device_whole_.defined() ? device_whole_.item<std::int64_t>() : 0);
-    const auto real = real_ + (device_real_.defined() ? device_real_.item<double>() : 0);
-    return static_cast<double>(whole) + real;
+  double read() const { return static_cast<double>(read_whole()) + read_real(); }
+
+  /// The real part of the sum, with no wait for the device.
+  Number lazy() const { return device_real_.defined() ? Number(device_real_ + real_) : real_; }
+
+  State saved() const {
+    State state;
+    state.set("whole", read_whole());
+    state.set("real", read_real());
+    return state;
+  }
+
+  void add_saved(const State& state) {
+    whole_ += state.get<std::int64_t>("whole");
+    real_ += state.get<double>("real");
   }
 
  private:
-  static void add_on_device(torch::Tensor& sum, const torch::Tensor& term,
+  std::int64_t read_whole() const {
+    return whole_ + (device_whole_.defined() ? device_whole_.item<std::int64_t>() : 0);
+  }
+  double read_real() const {
+    return real_ + (device_real_.defined() ? device_real_.item<double>() : 0);
+  }
+
+  template <class T>
+  static void add_on_device(torch::Tensor& sum, T& on_host, const torch::Tensor& term,
                             const torch::Scalar& factor, torch::Dtype dtype) {
-    if (!sum.defined()) sum = at::zeros({}, term.options().dtype(dtype));
+    // Going on from the host's part makes a loaded sum round as the unbroken one does.
+    if (!sum.defined()) {
+      sum = at::full({}, on_host, term.options().dtype(dtype));
+      on_host = 0;
+    }
     sum = at::add(sum, term.to(sum.device()), factor);
   }
 

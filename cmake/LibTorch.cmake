@@ -1,0 +1,61 @@
+# Defines torchloop::libtorch. LibTorch's own package is only used to find its place: loading it
+# needs a CUDA compiler for a CUDA build, and sets flags for the whole project.
+
+if(TARGET torchloop::libtorch)
+  return()
+endif()
+
+block(SCOPE_FOR VARIABLES)
+  find_path(Torch_DIR TorchConfig.cmake PATHS ${CMAKE_PREFIX_PATH} ${CMAKE_SYSTEM_PREFIX_PATH}
+            PATH_SUFFIXES share/cmake/Torch Torch
+            HINTS ${Torch_ROOT} ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH NO_DEFAULT_PATH)
+  if(NOT Torch_DIR)
+    message(FATAL_ERROR "torchloop needs LibTorch 2.10 or later. Set CMAKE_PREFIX_PATH to a conda "
+            "environment that has it, an unpacked LibTorch, or the torch folder of PyTorch's wheel.")
+  endif()
+  include("${Torch_DIR}/TorchConfigVersion.cmake")
+  if(PACKAGE_VERSION VERSION_LESS 2.10)
+    message(FATAL_ERROR "torchloop needs LibTorch 2.10 or later; ${Torch_DIR} has ${PACKAGE_VERSION}")
+  endif()
+
+  get_filename_component(prefix "${Torch_DIR}/../../.." ABSOLUTE)
+  set(library "${prefix}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}")
+  set(suffix "${CMAKE_SHARED_LIBRARY_SUFFIX}")
+  find_package(Threads REQUIRED)
+
+  add_library(torchloop::libtorch INTERFACE IMPORTED GLOBAL)
+  target_include_directories(torchloop::libtorch INTERFACE
+                             "${prefix}/include" "${prefix}/include/torch/csrc/api/include")
+  target_link_libraries(torchloop::libtorch INTERFACE
+                        "${library}torch_cpu${suffix}" "${library}c10${suffix}" Threads::Threads)
+  # A conda LibTorch needs the environment's libstdc++, which may be newer than the compiler's.
+  target_link_directories(torchloop::libtorch INTERFACE "${prefix}/lib")
+
+  if(EXISTS "${library}torch_cuda${suffix}")
+    # Nothing refers to libtorch_cuda by name, so a linker would drop it, and the GPU with it.
+    target_link_libraries(torchloop::libtorch INTERFACE
+      "-Wl,--push-state,--no-as-needed,${library}torch_cuda${suffix},--pop-state"
+      "${library}c10_cuda${suffix}")
+    # Only the backends need CUDA's headers: a wheel's, a conda environment's or the toolkit's.
+    find_path(TORCHLOOP_CUDA_INCLUDE_DIR crt/host_config.h
+      HINTS "${prefix}/../nvidia/cu13" "${prefix}" ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH
+      PATHS /usr/local/cuda
+      PATH_SUFFIXES include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include)
+    if(TORCHLOOP_CUDA_INCLUDE_DIR)
+      find_library(TORCHLOOP_CUDA_RUNTIME NAMES cudart libcudart.so.13 libcudart.so.12 REQUIRED
+                   HINTS "${TORCHLOOP_CUDA_INCLUDE_DIR}/.." PATH_SUFFIXES lib lib64 NAMES_PER_DIR)
+      target_include_directories(torchloop::libtorch INTERFACE "${TORCHLOOP_CUDA_INCLUDE_DIR}")
+      target_link_libraries(torchloop::libtorch INTERFACE "${TORCHLOOP_CUDA_RUNTIME}")
+      target_compile_definitions(torchloop::libtorch INTERFACE TORCHLOOP_WITH_CUDA)
+      find_path(TORCHLOOP_NCCL_INCLUDE_DIR nccl.h
+                HINTS "${prefix}/../nvidia/nccl" "${prefix}" PATH_SUFFIXES include)
+    else()
+      message(WARNING "torchloop: CUDA's headers were not found, so tl::captured and NCCL are off. "
+              "Set CUDA_HOME to the toolkit to have them.")
+    endif()
+  endif()
+  if(EXISTS "${library}torch_xpu${suffix}")
+    target_link_libraries(torchloop::libtorch INTERFACE
+      "-Wl,--push-state,--no-as-needed,${library}torch_xpu${suffix},--pop-state")
+  endif()
+endblock()

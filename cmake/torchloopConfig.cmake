@@ -1,0 +1,11 @@
+if(CMAKE_VERSION VERSION_LESS 3.25)
+  message(FATAL_ERROR "torchloop needs CMake 3.25 or later")
+endif()
+
+include(CMakeFindDependencyMacro)
+include("${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/Engines.cmake")
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  find_dependency(nlohmann_json 3.11)
+endif()
+include("${CMAKE_CURRENT_LIST_DIR}/torchloopTargets.cmake")

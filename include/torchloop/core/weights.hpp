@@ -1,0 +1,45 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <string>
+#include <torchloop/core/failure.hpp>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+namespace torchloop::inline v1::detail {
+
+using NamedTensors = std::vector<std::pair<std::string, torch::Tensor>>;
+
+/// Parameters and buffers under the keys of PyTorch's `state_dict`.
+inline NamedTensors weights_of(const torch::nn::Module& module) {
+  NamedTensors weights;
+  for (const auto& item : module.named_parameters()) weights.push_back(item.pair());
+  for (const auto& item : module.named_buffers()) weights.push_back(item.pair());
+  return weights;
+}
+
+/// Equal for tied weights, whether they are one tensor or two views of the same memory.
+inline std::string identity_of(const torch::Tensor& tensor) {
+  if (!tensor.has_storage()) return c10::str(tensor.unsafeGetTensorImpl());
+  return c10::str(tensor.storage().unsafeGetStorageImpl(), ' ', tensor.storage_offset(),
+                  tensor.sizes(), tensor.strides(), tensor.scalar_type());
+}
+
+/// Each tied weight under its first name alone.
+inline NamedTensors without_ties(NamedTensors weights) {
+  std::unordered_set<std::string> seen;
+  NamedTensors unique;
+  for (auto& weight : weights) {
+    if (seen.insert(identity_of(weight.second)).second) unique.push_back(std::move(weight));
+  }
+  return unique;
+}
+
+/// Writes in place, so that members, optimizers and captured graphs still refer to the tensor.
+inline void overwrite(const torch::Tensor& tensor, const torch::Tensor& values) {
+  tensor.detach().copy_(values.detach());
+}
+
+}  // namespace torchloop::inline v1::detail

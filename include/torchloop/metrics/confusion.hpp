@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <torchloop/core/access.hpp>
+#include <torchloop/core/state.hpp>
+#include <torchloop/metrics/functions.hpp>
+
+namespace torchloop::inline v1 {
+
+/// Counts each pair of true and predicted class, on the device. Only reading waits for it.
+class ConfusionMatrix {
+ public:
+  /// An empty matrix for 2 to 32,768 classes.
+  explicit ConfusionMatrix(std::int64_t classes) {
+    detail::require(classes >= 2 && classes <= 32768,
+                    "ConfusionMatrix: classes must be from 2 to 32768, got ", classes);
+    state_ = at::zeros({classes, classes}, torch::kLong);
+  }
+
+  /// Adds scores [N, C, ...] against class indices. A target that is no class is not counted.
+  void add(const torch::Tensor& output, const torch::Tensor& target) {
+    const auto classes = state_.size(0);
+    const auto truth = detail::true_classes("ConfusionMatrix", output, target).flatten();
+    detail::require(output.size(1) == classes, "ConfusionMatrix: made for ", classes,
+                    " classes, got an output of shape ", output.sizes());
+    const auto known = truth.clamp(0, classes - 1);
+    const auto cells = known * classes + output.argmax(1).flatten();
+    state_ = state_.to(output.device())
+                 .flatten()
+                 .index_add(0, cells, (known == truth).to(torch::kLong))
+                 .view({classes, classes});
+  }
+
+  /// On the CPU: a row for each true class, a column for each predicted one.
+  torch::Tensor counts() const { return detail::host_copy(state_); }
+
+  /// For each class, the share of its predictions that were right; 0 where there were none.
+  torch::Tensor precision() const { return hits_over(1, 0); }
+  /// For each class, the share of its samples that were found; 0 where there were none.
+  torch::Tensor recall() const { return hits_over(0, 1); }
+  /// For each class, the harmonic mean of precision and recall. `.mean()` gives the macro average.
+  torch::Tensor f1() const { return hits_over(0.5, 0.5); }
+
+  /// Sets all counts to 0.
+  void reset() { state_ = at::zeros_like(state_); }
+
+  /// Saves the counts, for `Runtime::track`.
+  void save(State& state) const { state.set("counts", state_); }
+  /// Loads what `save` saved.
+  void load(const State& state) {
+    const auto saved = state.get("counts");
+    detail::require(saved.sizes() == state_.sizes(), "ConfusionMatrix: cannot load counts of shape ",
+                    saved.sizes(), " into ", state_.sizes());
+    state_ = saved;
+  }
+
+ private:
+  friend detail::Access;
+
+  torch::Tensor hits_over(double predicted, double actual) const {
+    const auto cells = counts().to(torch::kDouble);
+    return (cells.diagonal() / (cells.sum(0) * predicted + cells.sum(1) * actual)).nan_to_num(0);
+  }
+
+  torch::Tensor state_;
+};
+
+}  // namespace torchloop::inline v1

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <memory>
+#include <torchloop/device/capture.hpp>
+#include <torchloop/optim/clipping.hpp>
+#include <torchloop/optim/fused.hpp>
+#include <vector>
+
+namespace torchloop::inline v1::detail {
+
+/// Clips and updates as a recorded graph, for as long as all that it would record stays the same.
+class UpdateGraph {
+ public:
+  /// Returns the gradients' norm, as `Clipping::apply` does.
+  torch::Tensor run(Capturer& capturer, FusedOptimizer& optimizer, const Clipping& clipping,
+                    const Tensors& gradients) {
+    const auto update = [&] {
+      norm_ = clipping.apply(gradients);
+      optimizer.update_all(/*recorded=*/true);
+    };
+    optimizer.publish_rates(gradients.front().device());
+    auto signature = signature_of(optimizer, clipping);
+    if (signature != signature_) {
+      graph_.reset();
+      signature_ = std::move(signature);
+      capturer.warm_up(update);
+      return norm_;
+    }
+    if (!graph_) graph_ = capturer.capture(update);
+    graph_->replay();
+    optimizer.mark_changed();
+    return norm_;
+  }
+
+ private:
+  static std::vector<std::uint64_t> signature_of(FusedOptimizer& optimizer,
+                                                 const Clipping& clipping) {
+    std::vector<std::uint64_t> signature{std::bit_cast<std::uint64_t>(clipping.max_value),
+                                         std::bit_cast<std::uint64_t>(clipping.max_norm),
+                                         clipping.measure ? 1U : 0U};
+    const auto address = [&](const torch::Tensor& tensor) {
+      signature.push_back(
+          reinterpret_cast<std::uintptr_t>(tensor.defined() ? tensor.const_data_ptr() : nullptr));
+    };
+    for (auto& group : optimizer.param_groups()) {
+      const auto& options = FusedOptimizer::options_of(group);
+      for (const double value : options.fixed()) {
+        signature.push_back(std::bit_cast<std::uint64_t>(value));
+      }
+      address(options.device_lr);
+      for (const auto& parameter : group.params()) {
+        address(parameter);
+        address(parameter.grad());
+        const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
+        if (state != optimizer.state().end()) for_each_state_tensor(*state->second, address);
+      }
+    }
+    return signature;
+  }
+
+  std::unique_ptr<Graph> graph_;
+  std::vector<std::uint64_t> signature_;
+  torch::Tensor norm_;
+};
+
+}  // namespace torchloop::inline v1::detail
