@@ -96,6 +96,17 @@ void settle(T& object) {
   }
 }
 
+inline void move_state_to_parameters(torch::optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    for (const auto& parameter : group.params()) {
+      const auto state = optimizer.state().find(parameter.unsafeGetTensorImpl());
+      if (state == optimizer.state().end()) continue;
+      for_each_state_tensor(*state->second,
+                            [&](torch::Tensor& tensor) { tensor = tensor.to(parameter.device()); });
+    }
+  }
+}
+
 template <Placeable T>
 void move_to(torch::Device device, T& object) {
   std::vector<Movable> list;

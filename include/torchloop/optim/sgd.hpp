@@ -47,9 +47,7 @@ class SGD final : public detail::FusedOptimizer {
     const auto buffers = options.momentum == 0
                              ? detail::Tensors()
                              : bundle.moments(&detail::FusedState::momentum_buffer);
-    // LibTorch's fused CPU kernel leaves most elements of a 16-bit tensor unchanged.
-    const bool faulty = bundle.device.is_cpu() && c10::isReducedFloatingType(bundle.dtype);
-    if (!bundle.fused || faulty) {
+    if (!bundle.fused) {
       update_unfused(bundle, buffers, options, lr);
       return;
     }

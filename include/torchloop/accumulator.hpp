@@ -1,0 +1,3 @@
+#pragma once
+
+#include <torchloop/metrics/accumulator.hpp>

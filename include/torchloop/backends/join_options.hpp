@@ -1,0 +1,14 @@
+#pragma once
+
+#include <chrono>
+
+namespace torchloop::inline v1 {
+
+/// Options of `join`.
+struct JoinOptions {
+  /// The longest that a process waits for the others, after which it fails. It must cover the
+  /// slowest thing that one process does alone, such as writing a checkpoint.
+  std::chrono::duration<double> timeout = std::chrono::minutes(10);
+};
+
+}  // namespace torchloop::inline v1

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <thread>
+#include <torchloop/backends/join_options.hpp>
+#include <torchloop/core/number.hpp>
+#include <torchloop/device/group.hpp>
+#include <vector>
+
+namespace torchloop::inline v1::detail {
+
+inline void check_mpi(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::string text(MPI_MAX_ERROR_STRING, '\0');
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  fail("MPI: ", text.substr(0, static_cast<std::size_t>(length)));
+}
+
+inline bool mpi_is_running() {
+  int started = 0;
+  int ended = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  return started != 0 && ended == 0;
+}
+
+/// Starts MPI unless the program has, and then also ends it, when the process ends.
+class MpiLifetime {
+ public:
+  static void start() {
+    static const MpiLifetime lifetime;
+    require(mpi_is_running(), "join: MPI has already been finalized");
+  }
+
+  /// MPI_Finalize waits for all processes. Ending without it makes the launcher end the others.
+  static inline std::atomic<bool> broken;
+
+  MpiLifetime(const MpiLifetime&) = delete;
+  MpiLifetime& operator=(const MpiLifetime&) = delete;
+
+ private:
+  MpiLifetime() {
+    int started = 0;
+    MPI_Initialized(&started);
+    ours_ = started == 0;
+    int provided = 0;
+    if (ours_) check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+  }
+  ~MpiLifetime() {
+    if (ours_ && !broken && mpi_is_running()) MPI_Finalize();
+  }
+
+  bool ours_;
+};
+
+inline Place place_in(MPI_Comm communicator) {
+  int rank = 0, size = 0, local_rank = 0;
+  check_mpi(MPI_Comm_rank(communicator, &rank));
+  check_mpi(MPI_Comm_size(communicator, &size));
+  MPI_Comm machine = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_split_type(communicator, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &machine));
+  MPI_Comm_rank(machine, &local_rank);
+  MPI_Comm_free(&machine);
+  return {rank, size, local_rank, "mpirun"};
+}
+
+/// Sums over MPI. A tensor on an accelerator goes through the host.
+class MpiEngine final : public Engine {
+ public:
+  MpiEngine(MPI_Comm communicator, const JoinOptions& options) : timeout_(options.timeout) {
+    // A copy, so that no message can be mistaken for one of the host program's.
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Comm_idup(communicator, &communicator_, &request));
+    wait_for(request);
+    MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
+  }
+
+  ~MpiEngine() override {
+    const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+    if (unwinding || !flying_.empty()) MpiLifetime::broken = true;
+    // MPI may still write to these, and a collective cannot be cancelled.
+    for (auto& entry : flying_) entry.second.host.unsafeReleaseTensorImpl();
+    if (!unwinding && flying_.empty() && mpi_is_running()) MPI_Comm_free(&communicator_);
+  }
+
+  MpiEngine(const MpiEngine&) = delete;
+  MpiEngine& operator=(const MpiEngine&) = delete;
+
+  Wait start_sum(const torch::Tensor& tensor) override {
+    require(mpi_is_running(), "MPI: it was finalized while a Runtime still used it");
+    require(!failed_, "group: it cannot be used after a process has failed");
+    const auto number = started_++;
+    auto& flight = flying_[number];
+    // A copy of borrowed memory too, since after a timeout MPI would outlive the lender.
+    const bool copied = !tensor.is_cpu() || !tensor.storage().resizable();
+    flight.host = tensor.to(torch::kCPU, /*non_blocking=*/false, copied).view(-1);
+    const auto type = tensor.scalar_type() == torch::kByte    ? MPI_UINT8_T
+                      : tensor.scalar_type() == torch::kFloat ? MPI_FLOAT
+                                                              : MPI_DOUBLE;
+    constexpr std::int64_t most = std::int64_t{1} << 30;  // MPI counts in ints
+    for (std::int64_t first = 0; first < tensor.numel(); first += most) {
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, static_cast<char*>(flight.host.data_ptr()) + first * tensor.element_size(),
+                               static_cast<int>(std::min(most, tensor.numel() - first)), type, MPI_SUM,
+                               communicator_, &flight.requests.emplace_back()));
+    }
+    return [this, number, tensor, copied] {
+      auto& landing = flying_.at(number);
+      for (auto& request : landing.requests) wait_for(request);
+      if (copied) tensor.view(-1).copy_(landing.host);
+      flying_.erase(number);
+    };
+  }
+
+ private:
+  struct Flight {
+    torch::Tensor host;
+    std::vector<MPI_Request> requests;
+  };
+
+  void wait_for(MPI_Request& request) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int done = 0; check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE)), done == 0;) {
+      if (std::chrono::steady_clock::now() - start > timeout_) {
+        MpiLifetime::broken = failed_ = true;
+        fail("group: the other processes did not answer within the timeout of ", timeout_.count(),
+             " s; one has failed, hangs, or makes other calls");
+      }
+      std::this_thread::yield();
+    }
+  }
+
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+  std::chrono::duration<double> timeout_;
+  std::map<std::int64_t, Flight> flying_;
+  std::int64_t started_ = 0;
+  int exceptions_at_start_ = std::uncaught_exceptions();
+  bool failed_ = false;
+};
+
+}  // namespace torchloop::inline v1::detail

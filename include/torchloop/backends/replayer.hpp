@@ -1,0 +1,156 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <torchloop/device/capture.hpp>
+#include <torchloop/runtime/optimizer_snapshot.hpp>
+#include <torchloop/train/step.hpp>
+#include <vector>
+
+namespace torchloop::inline v1::detail {
+
+/// Decides when a step is run, recorded or replayed. It knows nothing of any one kind of device.
+class Replayer {
+ public:
+  using Body = std::function<void(Step&, const Tensors&)>;
+
+  static constexpr int warm_ups = 3;
+  static constexpr std::size_t most_graphs = 8;
+
+  explicit Replayer(FindCapturer find) : find_(std::move(find)) {}
+
+  /// Runs `body` on a batch's tensors, or does the same by a replay.
+  void run(Step& step, const Tensors& batch, const Body& body) {
+    const auto& state = Access::state(step);
+    if (find_) capturer_ = std::exchange(find_, nullptr)(state.parts->site->device);
+    if (!capturer_ || !state.training || state.samples == 0) {
+      body(step, batch);
+      return;
+    }
+    if (!recordings_.empty() && fingerprint(*state.parts) != fingerprint_) recordings_.clear();
+    const auto shapes = shapes_of(batch);
+    if (const auto found = recordings_.find(shapes); found != recordings_.end()) {
+      replay(step, found->second, batch);
+    } else if (recordings_.size() == most_graphs) {
+      body(step, batch);
+    } else if (sightings_of(shapes)++ < warm_ups) {
+      // A real step, so warming up changes no result.
+      Tape tape;
+      capturer_->warm_up([&] { write(state, tape, batch, body); });
+      play(step, tape);
+    } else {
+      replay(step, record(state, shapes, batch, body), batch);
+    }
+  }
+
+ private:
+  using Key = std::vector<std::int64_t>;
+
+  struct Recording {
+    Tensors inputs;
+    Tape tape;
+    std::unique_ptr<Graph> graph;
+  };
+
+  static Key shapes_of(const Tensors& batch) {
+    Key key;
+    for (const auto& tensor : batch) {
+      key.push_back(tensor.defined() ? -2 - static_cast<std::int64_t>(tensor.scalar_type()) : -1);
+      if (tensor.defined()) key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    }
+    return key;
+  }
+
+  int& sightings_of(const Key& shapes) {
+    if (sightings_.size() >= 1024) sightings_.clear();
+    return sightings_[shapes];
+  }
+
+  /// What a recording takes for granted: where the weights are, which are frozen, and each mode.
+  Key fingerprint(const Parts& parts) const {
+    Key key{std::ssize(parts.site->models), std::ssize(parts.optimizers)};
+    for (const auto& module : modules_) key.push_back(module->is_training());
+    for (const auto& tensor : weights_) {
+      key.push_back(reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()));
+      key.push_back(tensor.requires_grad());
+    }
+    for (const auto& updater : parts.optimizers) key.push_back(std::ssize(updater->optimizer->param_groups()));
+    return key;
+  }
+
+  void watch(const Parts& parts) {
+    modules_.clear();
+    weights_.clear();
+    for (const auto& [name, module] : parts.site->models) {
+      for (const auto& inner : module->modules()) modules_.push_back(inner);
+    }
+    for (const auto& weight : parts.site->weights()) weights_.push_back(weight.second);
+    for (const auto& updater : parts.optimizers) {
+      for (const auto& named : loose_among(named_parameters_of(*updater))) weights_.push_back(named.second);
+    }
+    fingerprint_ = fingerprint(parts);
+  }
+
+  static void write(StepState state, Tape& tape, const Tensors& batch, const Body& body) {
+    state.tape = &tape;
+    auto step = Access::make<Step>(state);
+    body(step, batch);
+  }
+
+  Recording& record(const StepState& state, const Key& shapes, const Tensors& batch, const Body& body) {
+    Recording recording;
+    for (const auto& tensor : batch) {
+      recording.inputs.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
+    }
+    recording.graph = capturer_->capture([&] { write(state, recording.tape, recording.inputs, body); });
+    watch(*state.parts);
+    return recordings_[shapes] = std::move(recording);
+  }
+
+  void replay(Step& step, const Recording& recording, const Tensors& batch) const {
+    for (std::size_t i = 0; i < batch.size(); ++i) {
+      if (batch[i].defined()) overwrite(recording.inputs[i], batch[i]);
+    }
+    recording.graph->replay();
+    play(step, recording.tape);
+  }
+
+  void play(Step& step, const Tape& tape) const {
+    const NoAutocast no_autocast;
+    for (const auto& [updater, gradients, weight] : tape.backwards) {
+      updater->accept(gradients, weight.value_or(Access::state(step).samples), capturer_);
+    }
+    for (const auto& [name, value, weight] : tape.means) step.mean(name, value, weight);
+  }
+
+  FindCapturer find_;
+  std::shared_ptr<Capturer> capturer_;
+  std::map<Key, int> sightings_;
+  std::map<Key, Recording> recordings_;
+  std::vector<std::shared_ptr<torch::nn::Module>> modules_;
+  Tensors weights_;
+  Key fingerprint_;
+};
+
+template <class Function>
+class Captured {
+ public:
+  Captured(Function function, FindCapturer find)
+      : function_(std::move(function)), replayer_(std::make_shared<Replayer>(std::move(find))) {}
+
+  template <BatchLike B>
+    requires std::invocable<Function&, Step&, B>
+  void operator()(Step& step, B batch) {
+    replayer_->run(step, slots_of(batch), [&](Step& inner, const Tensors& tensors) {
+      function_(inner, with_slots(batch, tensors));
+    });
+  }
+
+ private:
+  Function function_;
+  std::shared_ptr<Replayer> replayer_;
+};
+
+}  // namespace torchloop::inline v1::detail

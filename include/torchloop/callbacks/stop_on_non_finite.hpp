@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <torchloop/train/callback.hpp>
+
+namespace torchloop::inline v1 {
+
+/// Options of `StopOnNonFinite`.
+struct NonFiniteOptions {
+  /// The full name of the training metric to check.
+  std::string metric = "train/loss";
+  /// On an accelerator, the updates between two reads. Each update is checked all the same.
+  std::int64_t read_every_updates = 100;
+};
+
+/// Stops when the loss is NaN or infinite, and names the update in `History::stopped_by`. No
+/// checkpoint is written after that, or of parameters that are not finite.
+class StopOnNonFinite : public Callback {
+ public:
+  /// By default it checks "train/loss".
+  explicit StopOnNonFinite(NonFiniteOptions options = {}) : options_(std::move(options)) {
+    detail::require_positive("StopOnNonFinite", "read_every_updates", options_.read_every_updates);
+  }
+
+  void on_fit_begin(Run&) override {
+    first_bad_ = 0;
+    unread_.reset();
+  }
+
+  void on_update_end(Run& run) override {
+    const auto* entry = detail::Access::state(run.means()).find(options_.metric);
+    if (entry == nullptr) {
+      // A process that has had only fillers has reported nothing.
+      if (run.runtime().size() > 1 && run.means().names().empty()) return;
+      detail::fail_unknown_metric(options_.metric, run.means().names());
+    }
+    const auto total = entry->total.lazy();
+    if (total.on_host()) {
+      if (first_bad_ == 0 && !std::isfinite(total.value())) first_bad_ = run.updates();
+    } else {
+      if (!unread_.defined()) unread_ = at::zeros_like(total.tensor(), torch::kLong);
+      unread_.masked_fill_((unread_ == 0) & ~total.tensor().isfinite(), run.updates());
+    }
+    if (total.on_host() || run.updates() % options_.read_every_updates == 0) check(run);
+  }
+
+  void on_epoch_end(Run& run) override { check(run); }
+
+  void before_save(Run& run) override {
+    if (check(run)) {
+      run.abandon_save();
+    } else if (!parameters_are_finite(run)) {
+      run.stop(c10::str("StopOnNonFinite: the weights are not finite after update ", run.updates()));
+      run.abandon_save();
+    }
+  }
+
+ private:
+  bool check(Run& run) {
+    if (first_bad_ == 0 && unread_.defined()) first_bad_ = unread_.item<std::int64_t>();
+    if (first_bad_ == 0) return false;
+    run.stop(c10::str("StopOnNonFinite: ", options_.metric, " is not finite at update ", first_bad_));
+    return true;
+  }
+
+  static bool parameters_are_finite(Run& run) {
+    detail::Tensors finite;
+    for (const auto& model : detail::Access::state(run).site().models) {
+      for (const auto& parameter : model.second->parameters()) {
+        finite.push_back(parameter.detach().isfinite().all());
+      }
+    }
+    return finite.empty() || at::stack(finite).all().item<bool>();
+  }
+
+  NonFiniteOptions options_;
+  std::int64_t first_bad_ = 0;
+  torch::Tensor unread_;
+};
+
+}  // namespace torchloop::inline v1

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <torchloop/io/event_file.hpp>
+#include <torchloop/train/callback.hpp>
+
+namespace torchloop::inline v1 {
+
+/// Writes the history as TensorBoard scalars, from rank 0, with the update count as the step.
+class TensorBoardLog : public Callback {
+ public:
+  /// Each `fit` adds an event file to `directory`, which hides what a lost run wrote past that point.
+  explicit TensorBoardLog(std::filesystem::path directory) : directory_(std::move(directory)) {}
+
+  void on_fit_begin(Run& run) override {
+    if (run.runtime().rank() != 0) return;
+    file_ = std::make_shared<detail::EventFile>(directory_);
+    file_->start_at(run.updates());
+    // That hides the points at this very step too, so they are written again.
+    const auto& records = run.history().records();
+    written_ = records.size();
+    while (written_ > 0 && records[written_ - 1].updates >= run.updates()) --written_;
+    write(run);
+  }
+  void on_validation_end(Run& run) override { write(run); }
+  void on_epoch_end(Run& run) override { write(run); }
+  void on_fit_end(Run& run) override {
+    write(run);
+    file_.reset();
+  }
+
+ private:
+  void write(const Run& run) {
+    const auto& records = run.history().records();
+    for (; file_ && written_ < records.size(); ++written_) {
+      file_->scalar(records[written_].name, records[written_].updates, records[written_].value);
+    }
+  }
+
+  std::filesystem::path directory_;
+  std::shared_ptr<detail::EventFile> file_;
+  std::size_t written_ = 0;
+};
+
+}  // namespace torchloop::inline v1

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <string>
+#include <torchloop/train/callback.hpp>
+
+namespace torchloop::inline v1 {
+
+/// Options of `WeightAverage`.
+struct WeightAverageOptions {
+  /// The share of the average that stays at each update. It starts as the weights after the first.
+  double decay = 0.999;
+};
+
+/// Keeps an exponential average of all models' parameters, and uses it in validation and
+/// `evaluate`. Buffers, such as BatchNorm's statistics, are the model's own.
+class WeightAverage : public Callback {
+ public:
+  /// By default the decay is 0.999.
+  explicit WeightAverage(const WeightAverageOptions& options = {}) : decay_(options.decay) {
+    detail::require(decay_ >= 0 && decay_ <= 1, "WeightAverage: decay must be from 0 to 1, got ", decay_);
+  }
+
+  /// After `fit`, which leaves the trained weights in the models, puts the average there.
+  void apply() const {
+    for (std::size_t i = 0; i < averages_.size(); ++i) detail::overwrite(parameters_[i], averages_[i]);
+  }
+
+  void on_fit_begin(Run& run) override {
+    if (!by_name_.tensors().empty()) bind(run);
+  }
+
+  void on_update_end(Run& run) override {
+    if (averages_.empty()) {
+      bind(run);
+      if (std::exchange(fresh_, false) || averages_.empty()) return;
+    }
+    const torch::NoGradGuard no_gradients;
+    auto wide = parameters_;
+    for (auto& parameter : wide) parameter = detail::at_least_float(parameter);
+    at::_foreach_lerp_(averages_, wide, 1 - decay_);
+  }
+
+  void on_evaluation_begin(Run& run) override {
+    if (depth_++ > 0 || fresh_) return;
+    bind(run);
+    for (const auto& parameter : parameters_) trained_.push_back(parameter.detach().clone());
+    apply();
+  }
+
+  void on_evaluation_end(Run&) override {
+    depth_ = std::max(depth_ - 1, 0);
+    if (depth_ > 0) return;
+    for (std::size_t i = 0; i < trained_.size(); ++i) detail::overwrite(parameters_[i], trained_[i]);
+    trained_.clear();
+  }
+
+  void save(State& state) const override {
+    state.set("fresh", fresh_);
+    state.set("average", by_name_);
+  }
+
+  void load(const State& state) override {
+    fresh_ = state.get<bool>("fresh");
+    by_name_ = state.get<State>("average");
+    parameters_.clear();
+    averages_.clear();
+  }
+
+ private:
+  /// Pairs each parameter with its average, on its device. One that has none starts from itself.
+  void bind(Run& run) {
+    parameters_.clear();
+    averages_.clear();
+    for (const auto& [model, module] : detail::Access::state(run).site().models) {
+      for (const auto& [key, parameter] : detail::without_ties(module->named_parameters().pairs())) {
+        if (!parameter.is_floating_point() && !parameter.is_complex()) continue;
+        const auto name = (model + '/').append(key);
+        const auto wide = detail::at_least_float(parameter.detach());
+        auto average = by_name_.contains(name) ? by_name_.get(name) : wide.clone();
+        detail::match_layout(average, wide);
+        by_name_.set(name, average);
+        parameters_.push_back(parameter);
+        averages_.push_back(average);
+      }
+    }
+  }
+
+  double decay_;
+  State by_name_;
+  detail::Tensors parameters_, averages_, trained_;
+  bool fresh_ = true;
+  int depth_ = 0;
+};
+
+}  // namespace torchloop::inline v1

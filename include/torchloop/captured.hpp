@@ -1,0 +1,16 @@
+#pragma once
+
+#include <torchloop/backends/cuda_graphs.hpp>
+#include <torchloop/backends/replayer.hpp>
+
+namespace torchloop::inline v1 {
+
+/// Wraps a step so that on CUDA its forward pass, backward pass and update are recorded once for
+/// each batch shape, and then replayed. The step must not read a tensor on the host, and all but
+/// the batch's tensors and the weights must stay as they were. Elsewhere it runs as it is.
+template <class Function>
+detail::Captured<Function> captured(Function step) {
+  return {std::move(step), &detail::find_capturer};
+}
+
+}  // namespace torchloop::inline v1

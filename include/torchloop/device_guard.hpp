@@ -1,0 +1,3 @@
+#pragma once
+
+#include <torchloop/device/guard.hpp>

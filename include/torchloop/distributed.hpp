@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <torchloop/backends/join_options.hpp>
+#include <torchloop/core/number.hpp>
+#include <torchloop/device/group.hpp>
+
+// The CMake target torchloop::distributed defines these for the engines that it finds.
+#ifdef TORCHLOOP_WITH_MPI
+#include <torchloop/backends/mpi.hpp>
+#endif
+#ifdef TORCHLOOP_WITH_NCCL
+#include <torchloop/backends/nccl.hpp>
+#endif
+
+namespace torchloop::inline v1 {
+
+namespace detail {
+
+inline void check(const JoinOptions& options) {
+  const auto seconds = options.timeout.count();
+  require(seconds > 0 && seconds <= 1e9, "join: timeout must be above 0 and at most 1e9 s, got ", seconds);
+}
+
+inline std::shared_ptr<Engine> connect(const Place& place, torch::Device device,
+                                       [[maybe_unused]] const JoinOptions& options) {
+  if (device.is_cuda()) {
+#ifdef TORCHLOOP_WITH_NCCL
+    return std::make_shared<NcclEngine>(place, device, options);
+#else
+    fail("join: several GPUs need NCCL. Install its headers (nccl on conda-forge, or PyTorch's "
+         "wheel), and link torchloop::distributed");
+#endif
+  }
+  require(place.launcher != "torchrun", "join: on ", device.type(), " the processes talk through "
+          "MPI, so start them with mpirun and not with torchrun");
+#ifdef TORCHLOOP_WITH_MPI
+  MpiLifetime::start();
+  const auto seen = place_in(MPI_COMM_WORLD);
+  require(seen.size == place.size && seen.rank == place.rank, "join: ", place.launcher, " started ",
+          place.size, " processes, but MPI sees ", seen.size,
+          ". Use the mpirun of the MPI that this program was built with, or srun --mpi=pmix");
+  return std::make_shared<MpiEngine>(MPI_COMM_WORLD, options);
+#else
+  fail("join: several processes on ", device.type(), " need MPI. Install it (openmpi on "
+       "conda-forge, libopenmpi-dev on Debian), and link torchloop::distributed");
+#endif
+}
+
+}  // namespace detail
+
+/// The processes that `mpirun`, `torchrun` or `srun` started; without a launcher, this one alone.
+/// They talk through NCCL on CUDA, and otherwise through MPI.
+inline Group join(const JoinOptions& options = {}) {
+  detail::check(options);
+  const auto place = detail::launched_place();
+  return detail::Access::make<Group>(detail::GroupState{
+      place, [=](torch::Device device) { return detail::connect(place, device, options); }});
+}
+
+#ifdef TORCHLOOP_WITH_MPI
+/// The processes of a communicator that the program lends. They talk through MPI on any device.
+/// The program initializes and finalizes MPI itself.
+inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
+  detail::check(options);
+  detail::require(detail::mpi_is_running(), "join: call MPI_Init before lending a communicator");
+  detail::require(communicator != MPI_COMM_NULL, "join: the communicator is MPI_COMM_NULL");
+  auto place = detail::place_in(communicator);
+  // Two communicators on one machine must not both take its first device.
+  if (const auto launched = detail::launched_place(); launched.size > 1) place.local_rank = launched.local_rank;
+  const auto engine = std::make_shared<detail::MpiEngine>(communicator, options);
+  return detail::Access::make<Group>(detail::GroupState{place, [engine](torch::Device) { return engine; }});
+}
+#endif
+
+}  // namespace torchloop::inline v1

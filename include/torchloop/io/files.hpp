@@ -1,0 +1,85 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <torchloop/core/platform.hpp>
+
+namespace torchloop::inline v1::detail {
+
+static_assert(std::endian::native == std::endian::little, "the file formats are little-endian");
+
+inline constexpr std::string_view partial_suffix = ".partial";
+
+template <class T>
+std::string little_endian(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+/// A file, or memory that stands in for one.
+struct Bytes {
+  std::string name;
+  std::uint64_t size = 0;
+  std::function<void(std::uint64_t offset, void* into, std::size_t count)> read;
+
+  std::string text(std::uint64_t offset, std::uint64_t count) const {
+    std::string result(count, '\0');
+    read(offset, result.data(), result.size());
+    return result;
+  }
+};
+
+inline Bytes open_bytes(const std::filesystem::path& path) {
+  std::error_code error;
+  const auto size = std::filesystem::file_size(path, error);
+  require(!error, "cannot open ", path.string(), ": ", error.message());
+  return {path.string(), size,
+          [file = std::make_shared<File>(File::to_read(path))](std::uint64_t offset, void* into,
+                                                               std::size_t count) {
+            file->read_at(offset, into, count);
+          }};
+}
+
+/// `memory` must outlive the result.
+inline Bytes bytes_in_memory(std::string_view memory) {
+  return {"the data", memory.size(), [memory](std::uint64_t offset, void* into, std::size_t count) {
+            require(offset <= memory.size() && count <= memory.size() - offset,
+                    "the data ends early");
+            memory.copy(static_cast<char*>(into), count, offset);
+          }};
+}
+
+inline void make_folder(const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  require(!error, "cannot create the folder ", folder.string(), ": ", error.message());
+}
+
+/// Whatever happens, `path` holds either all that it held before or all that `write` wrote.
+inline void write_atomically(const std::filesystem::path& path,
+                             const std::function<void(const File&)>& write) {
+  require(path.has_filename(), "cannot write \"", path.string(), "\": it names no file");
+  make_folder(std::filesystem::absolute(path).parent_path());
+  // Through a symbolic link, which a rename would replace.
+  const auto target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  const std::filesystem::path partial = c10::str(target.string(), '.', process_id(), partial_suffix);
+  std::error_code error;
+  try {
+    const auto file = File::to_write(partial);
+    write(file);
+    file.sync();
+    std::filesystem::rename(partial, target, error);
+    require(!error, "cannot write ", path.string(), ": ", error.message());
+  } catch (...) {
+    std::filesystem::remove(partial, error);
+    throw;
+  }
+  File::to_read(target.parent_path()).sync();
+}
+
+}  // namespace torchloop::inline v1::detail

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <memory>
+#include <torchloop/core/access.hpp>
+#include <torchloop/core/batch_operations.hpp>
+#include <torchloop/core/handles.hpp>
+#include <torchloop/runtime/site.hpp>
+#include <type_traits>
+
+namespace torchloop::inline v1 {
+
+/// Options of `Runtime::model`.
+struct ModelOptions {
+  /// Lays convolution weights and image inputs out channels-last, which is faster. A forward that
+  /// calls `.view` on a convolution's output must then call `.reshape`.
+  bool channels_last = false;
+};
+
+namespace detail {
+
+/// Turns what `Runtime::model` is given into a shared module. `script.hpp` adds a case.
+template <class T>
+struct Adopt {
+  static auto shared(T given) {
+    if constexpr (std::derived_from<T, torch::nn::Module>) return std::make_shared<T>(std::move(given));
+    else if constexpr (requires { given.ptr(); }) return given.ptr();
+    else return std::shared_ptr(std::move(given));
+  }
+  static constexpr bool possible = ModuleLike<T>;
+};
+
+inline torch::Tensor channels_last(const torch::Tensor& tensor) {
+  if (tensor.dim() != 4 && tensor.dim() != 5) return tensor;
+  return tensor.to(tensor.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d);
+}
+
+template <class T>
+decltype(auto) laid_out(T&& argument, bool as_channels_last) {
+  if constexpr (std::same_as<std::remove_cvref_t<T>, torch::Tensor>) {
+    return as_channels_last && argument.defined() ? channels_last(argument) : torch::Tensor(argument);
+  } else {
+    return std::forward<T>(argument);
+  }
+}
+
+}  // namespace detail
+
+/// A shared handle to a module of a `Runtime`. Made by `Runtime::model`.
+template <class Module>
+class Model {
+ public:
+  /// Runs `forward` in the runtime's precision. Outputs in 16 bits come back as fp32, so that a
+  /// loss is computed in full precision.
+  template <class... Arguments>
+  auto operator()(Arguments&&... arguments) const {
+    const auto scope = state_->autocast();
+    try {
+      using Output = decltype(module_->forward(detail::laid_out(std::declval<Arguments>(), false)...));
+      const auto forward = [&] {
+        return module_->forward(
+            detail::laid_out(std::forward<Arguments>(arguments), options_.channels_last)...);
+      };
+      if constexpr (BatchLike<Output>) return finished(forward());
+      else return forward();
+    } catch (const c10::Error& error) {
+      detail::require(!options_.channels_last || !error.msg().starts_with("view size is not"),
+                      "model: with channels_last, forward cannot call .view on a convolution's "
+                      "output. Call .reshape or .flatten there, or turn channels_last off");
+      throw;
+    }
+  }
+
+  /// Reaches the module.
+  Module* operator->() const { return module_.get(); }
+  /// The module.
+  Module& operator*() const { return *module_; }
+  /// The module, shared.
+  const std::shared_ptr<Module>& ptr() const { return module_; }
+
+ private:
+  friend detail::Access;
+
+  Model(std::shared_ptr<Module> module, std::shared_ptr<detail::Site> site, ModelOptions options)
+      : module_(std::move(module)), state_(std::move(site)), options_(options) {}
+
+  template <class Output>
+  Output finished(Output output) const {
+    detail::for_each_tensor(output, [&](torch::Tensor& tensor) {
+      if (state_->precision != Precision::fp32) tensor = detail::at_least_float(tensor);
+      if (options_.channels_last) tensor = tensor.contiguous();
+    });
+    return output;
+  }
+
+  std::shared_ptr<Module> module_;
+  std::shared_ptr<detail::Site> state_;
+  ModelOptions options_;
+};
+
+}  // namespace torchloop::inline v1

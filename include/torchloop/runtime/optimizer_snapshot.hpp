@@ -1,0 +1,110 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <torchloop/io/matching.hpp>
+#include <torchloop/runtime/updater.hpp>
+#include <unordered_map>
+
+namespace torchloop::inline v1::detail {
+
+/// An optimizer's parameters under their names in the models. One of no model is "#" and a number.
+inline NamedTensors named_parameters_of(const Updater& updater) {
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& [model, module] : updater.site->models) {
+    for (const auto& item : module->named_parameters()) {
+      names.try_emplace(item.value().unsafeGetTensorImpl(), model + '/' + item.key());
+    }
+  }
+  NamedTensors named;
+  int loose = 0;
+  for (const auto& group : updater.optimizer->param_groups()) {
+    for (const auto& parameter : group.params()) {
+      const auto name = names.find(parameter.unsafeGetTensorImpl());
+      named.emplace_back(name == names.end() ? c10::str('#', loose++) : name->second, parameter);
+    }
+  }
+  return named;
+}
+
+inline NamedTensors loose_among(NamedTensors parameters) {
+  std::erase_if(parameters, [](const auto& named) { return named.first.find('/') != std::string::npos; });
+  return parameters;
+}
+
+inline State saved_optimizer(Updater& updater) {
+  require(!updater.pending(), "save: optimizer \"", updater.name,
+          "\" is in the middle of an update; save after step()");
+  auto& optimizer = *updater.optimizer;
+  updater.rates.notice_changes(optimizer);
+  State state;
+  state.set("class", class_name(typeid(optimizer)));
+  state.set("updates", updater.updates);
+  state.set("rates", updater.rates.saved());
+  if (updater.loss_scale) state.set("loss_scale", updater.loss_scale->saved());
+  const auto parameters = named_parameters_of(updater);
+  for (const auto& [name, parameter] : loose_among(parameters)) state.set("loose/" + name, parameter);
+  for (const auto& [name, parameter] : parameters) {
+    const auto kept = optimizer.state().find(parameter.unsafeGetTensorImpl());
+    if (kept == optimizer.state().end()) continue;
+    const auto fields = fields_of(*kept->second);
+    const auto prefix = "state/" + name + '/';
+    for (const auto& [field, tensor] : fields.tensors) state.set(prefix + field, *tensor);
+    if (fields.step != nullptr) state.set(prefix + "step", *fields.step);
+  }
+  if (!optimizer.state().empty()) new_state(optimizer);  // refuses what could not be loaded
+  return state;
+}
+
+/// Checks a saved optimizer and moves its state to the device. The result puts it in place.
+inline std::function<void()> prepare_optimizer(Updater& updater, const State& saved) {
+  auto& optimizer = *updater.optimizer;
+  const auto title = c10::str("checkpoint: optimizer \"", updater.name, "\" does not match");
+  require(saved.get<std::string>("class") == class_name(typeid(optimizer)), title, ": it was a ",
+          saved.get<std::string>("class"), " and is now a ", class_name(typeid(optimizer)));
+  const auto parameters = named_parameters_of(updater);
+  auto loose = match_weights(loose_among(parameters),
+                             as_if_stored(saved.get<State>("loose").tensors()), title);
+
+  auto states = std::make_shared<std::remove_reference_t<decltype(optimizer.state())>>();
+  std::size_t used = 0;
+  for (const auto& [name, parameter] : parameters) {
+    const auto own = saved.get<State>("state/" + name);
+    if (own.tensors().empty()) continue;
+    used += own.tensors().size();
+    auto state = new_state(optimizer);
+    const auto fields = fields_of(*state);
+    if (fields.step != nullptr) *fields.step = own.get<std::int64_t>("step");
+    for (const auto& [field, tensor] : fields.tensors) {
+      if (!own.contains(field)) continue;
+      const auto values = own.get(field);
+      const auto like = values.is_complex() ? parameter.detach() : as_real(parameter.detach());
+      if (std::string_view(field) == "step") {
+        *tensor = values.to(like.device(), torch::kFloat, /*non_blocking=*/false, /*copy=*/true);
+        continue;
+      }
+      require(values.sizes() == like.sizes(), title, ": the ", field, " of ", name, " has shape ",
+              values.sizes(), " where the parameter has ", like.sizes());
+      *tensor = values;
+      match_layout(*tensor, like);
+    }
+    (*states)[parameter.unsafeGetTensorImpl()] = std::move(state);
+  }
+  require(used == saved.get<State>("state").tensors().size(), title,
+          ": it trained parameters that it does not have now");
+
+  updater.rates.notice_changes(optimizer);
+  return [&updater, states, loose = std::move(loose), updates = saved.get<std::int64_t>("updates"),
+          rates = updater.rates.loaded(saved.get<State>("rates")),
+          scale = saved.get<State>("loss_scale")] {
+    updater.discard();
+    loose.run();
+    updater.optimizer->state() = std::move(*states);
+    updater.updates = updates;
+    updater.rates = rates;
+    if (updater.loss_scale && scale.contains("scale")) updater.loss_scale->load(scale);
+  };
+}
+
+}  // namespace torchloop::inline v1::detail

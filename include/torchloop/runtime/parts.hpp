@@ -1,0 +1,116 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <torchloop/runtime/tracked.hpp>
+#include <torchloop/runtime/updater.hpp>
+#include <unordered_set>
+#include <vector>
+
+namespace torchloop::inline v1::detail {
+
+/// What a trainer puts into a checkpoint.
+struct TrainerState {
+  /// The same on every process.
+  State shared;
+  /// Each process's own part, by rank. Only this process's when it is being saved.
+  std::vector<State> ranks;
+};
+
+class Resumable {
+ public:
+  virtual ~Resumable() = default;
+  virtual TrainerState save() = 0;
+  virtual void load(const TrainerState& state) = 0;
+};
+
+inline void require_new_name(std::string_view operation, const std::string& name, bool taken) {
+  require(!name.empty() && name.find('/') == std::string::npos, operation,
+          ": a name must not be empty or have a slash, got \"", name, '"');
+  require(!taken, operation, ": the name \"", name, "\" is taken");
+  json_string(name);  // refuses now what no checkpoint could hold
+}
+
+/// Everything that a runtime knows, and so everything in a checkpoint.
+struct Parts {
+  void add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module) const {
+    site->models.emplace_back(name, std::move(module));
+    site->aligned = false;
+  }
+
+  std::shared_ptr<Updater> add_optimizer(const std::string& name,
+                                         std::shared_ptr<torch::optim::Optimizer> optimizer) {
+    require_new_name("optimizer", name, std::ranges::any_of(optimizers, [&](const auto& other) {
+                       return other->name == name;
+                     }));
+    require(optimizer != nullptr, "optimizer: \"", name, "\" is null");
+    require(dynamic_cast<torch::optim::LBFGS*>(optimizer.get()) == nullptr,
+            "optimizer: LBFGS is not supported, since it computes the loss several times in one "
+            "update; use it in a plain LibTorch loop");
+    auto added = std::make_shared<Updater>(name, site, std::move(optimizer));
+    std::unordered_set<const void*> own;
+    for (const auto& group : added->optimizer->param_groups()) {
+      for (const auto& parameter : group.params()) own.insert(parameter.unsafeGetTensorImpl());
+    }
+    for (const auto& other : optimizers) {
+      for (const auto& group : other->optimizer->param_groups()) {
+        for (const auto& parameter : group.params()) {
+          if (!own.contains(parameter.unsafeGetTensorImpl())) continue;
+          other->shares_parameters = added->shares_parameters = true;
+        }
+      }
+    }
+    return optimizers.emplace_back(std::move(added));
+  }
+
+  void add_tracked(Tracked object) {
+    require_new_name("track", object.name, std::ranges::count(tracked, object.name, &Tracked::name) > 0);
+    tracked.push_back(std::move(object));
+  }
+
+  /// Numbers a trainer by the first free place, and gives it what a checkpoint had there.
+  void add_trainer(const std::shared_ptr<Resumable>& trainer) {
+    std::size_t number = 0;
+    while (number < trainers.size() && !trainers[number].expired()) ++number;
+    trainers.resize(std::max(trainers.size(), number + 1));
+    trainers[number] = trainer;
+    if (const auto saved = unclaimed.extract(number)) trainer->load(saved.mapped());
+  }
+
+  std::int64_t total_updates() const {
+    std::int64_t total = 0;
+    for (const auto& optimizer : optimizers) total += optimizer->updates;
+    return total;
+  }
+
+  /// Updates each optimizer that has gradients on any process.
+  void update_pending() const {
+    if (!site->peers.several() || optimizers.size() == 1) {
+      for (const auto& optimizer : optimizers) {
+        if (optimizer->pending() || site->peers.several()) optimizer->update();
+      }
+      return;
+    }
+    std::vector<double> pending{0};
+    for (const auto& optimizer : optimizers) pending.push_back(optimizer->pending());
+    pending = site->peers.sum(std::move(pending));
+    for (std::size_t i = 0; i < optimizers.size(); ++i) {
+      if (pending[i + 1] > 0) optimizers[i]->update();
+    }
+  }
+
+  void discard_pending() const {
+    for (const auto& optimizer : optimizers) optimizer->discard();
+  }
+
+  std::shared_ptr<Site> site;
+  std::string why_this_device;
+  std::vector<std::shared_ptr<Updater>> optimizers{};
+  std::vector<Tracked> tracked{};
+  std::vector<std::weak_ptr<Resumable>> trainers{};
+  /// Loaded for trainers that do not exist yet.
+  std::map<std::size_t, TrainerState> unclaimed{};
+};
+
+}  // namespace torchloop::inline v1::detail

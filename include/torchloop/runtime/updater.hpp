@@ -1,0 +1,175 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <torchloop/optim/clipping.hpp>
+#include <torchloop/optim/gradients.hpp>
+#include <torchloop/optim/kinds.hpp>
+#include <torchloop/optim/loss_scale.hpp>
+#include <torchloop/optim/rates.hpp>
+#include <torchloop/optim/update_graph.hpp>
+#include <torchloop/runtime/exchange.hpp>
+#include <torchloop/runtime/site.hpp>
+
+namespace torchloop::inline v1::detail {
+
+/// An optimizer with all that stands between a loss and its update.
+class Updater {
+ public:
+  Updater(std::string given_name, std::shared_ptr<Site> given_site,
+          std::shared_ptr<torch::optim::Optimizer> given)
+      : name(std::move(given_name)), site(std::move(given_site)), optimizer(std::move(given)) {
+    if (site->precision == Precision::fp16) loss_scale.emplace(site->device);
+    rates.notice_changes(*optimizer);
+  }
+
+  bool pending() const { return gradients_.pending(); }
+  torch::Tensor scale() const { return loss_scale ? loss_scale->scale() : torch::Tensor(); }
+
+  /// With `overlap`, gradients go to the other processes as they arrive.
+  void backward(const torch::Tensor& loss, const Number& weight, bool retain_graph, bool overlap) {
+    const Stashed own(*this);
+    WeightedGradients::Arrived arrived;
+    if (overlap && site->peers.several() && !exchange_.started()) {
+      prepare_exchange();
+      arrived = [this](std::size_t index, const torch::Tensor& gradient) {
+        exchange_.arrive(site->peers, index, gradient, gradients_.reference());
+      };
+    }
+    gradients_.backward(loss, weight, scale(), retain_graph, arrived);
+    if (arrived) exchange_.send_rest(site->peers, gradients_.reference());
+  }
+
+  void accept(const Tensors& gradients, const Number& weight, std::shared_ptr<Capturer> capturer) {
+    const Stashed own(*this);
+    gradients_.accept(gradients, weight);
+    capturer_ = std::move(capturer);
+  }
+
+  /// Sums across processes, divides, checks for overflow, clips, updates and clears.
+  void update() {
+    try {
+      const NoAutocast no_autocast;
+      const torch::NoGradGuard no_gradients;
+      const Stashed own(*this);
+      if (const auto gradients = averaged(); !gradients.empty()) apply(gradients);
+      gradients_.drop_gradients();
+      if (site->peers.several()) site->peers.broadcast(site->buffers());
+    } catch (...) {
+      discard();
+      throw;
+    }
+    discard();
+  }
+
+  void discard() {
+    gradients_.clear();
+    exchange_.abandon();
+    capturer_.reset();
+  }
+
+  std::string description() {
+    rates.apply(*optimizer, updates);
+    std::ostringstream text;
+    text.precision(15);
+    text << "optimizer " << name << ": " << class_name(typeid(*optimizer.get())) << " at update "
+         << updates << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
+    for (const auto& group : optimizer->param_groups()) {
+      text << "optimizer " << name << ": lr " << group.options().get_lr() << " and the options "
+           << c10::ArrayRef(fixed_options_of(group.options())) << '\n';
+    }
+    for (const auto& parameter : trainable_parameters(*optimizer)) {
+      text << "optimizer " << name << ": a parameter of shape " << parameter.sizes() << '\n';
+    }
+    return text.str();
+  }
+
+  std::string name;
+  std::shared_ptr<Site> site;
+  std::shared_ptr<torch::optim::Optimizer> optimizer;
+  Rates rates;
+  Clipping clipping;
+  std::optional<LossScale> loss_scale;
+  std::int64_t updates = 0;
+  torch::Tensor gradient_norm;
+  /// Whether another optimizer trains one of these parameters too.
+  bool shares_parameters = false;
+
+ private:
+  /// A scope in which the parameters hold this optimizer's gradients.
+  class Stashed {
+   public:
+    explicit Stashed(Updater& updater) : updater_(updater) {
+      updater_.gradients_.begin(*updater_.optimizer);
+      swap();
+    }
+    ~Stashed() { swap(); }
+    Stashed(const Stashed&) = delete;
+    Stashed& operator=(const Stashed&) = delete;
+
+   private:
+    void swap() const {
+      if (updater_.shares_parameters) updater_.gradients_.swap_with_stash();
+    }
+    Updater& updater_;
+  };
+
+  void prepare_exchange() {
+    site->align_once();
+    if (!exchange_.lay_out(gradients_.parameters())) return;
+    site->peers.require_same(description());
+    // Those of the models are equal by now; this is for the rest.
+    site->peers.broadcast(gradients_.parameters());
+  }
+
+  /// The gradients of this update, or none where it is skipped.
+  Tensors averaged() {
+    auto weight = gradients_.weight();
+    auto reference = gradients_.reference();
+    if (site->peers.several()) {
+      if (!exchange_.started()) prepare_exchange();
+      reference = exchange_.finish(site->peers, reference, weight);
+      weight = reference;
+    }
+    auto gradients = gradients_.list();
+    if (gradients.empty()) return {};
+
+    const auto overflow = loss_scale ? loss_scale->unscale(gradients) : torch::Tensor();
+    const auto [total, overflowed] = read_together(weight, overflow);
+    require_not_negative("backward", "the sum of the weights", total);
+    if (total == 0) return {};
+    if (loss_scale) loss_scale->adapt(overflow, overflowed);
+    if (overflowed) return {};
+    if (reference != total) at::_foreach_mul_(gradients, reference / total);
+    return gradients;
+  }
+
+  /// With one wait for the device at most.
+  static std::pair<double, bool> read_together(const Number& weight, const torch::Tensor& flag) {
+    if (!flag.defined()) return {weight.value(), false};
+    if (weight.on_host()) return {weight.value(), flag.item<float>() != 0};
+    const auto both = at::stack({weight.tensor(), flag.to(weight.tensor().options())}).cpu();
+    return {both[0].item<double>(), both[1].item<double>() != 0};
+  }
+
+  void apply(const Tensors& gradients) {
+    rates.apply(*optimizer, updates);
+    auto* fused = capturer_ ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
+    if (fused != nullptr) {
+      gradient_norm = graph_.run(*capturer_, *fused, clipping, gradients);
+    } else {
+      gradient_norm = clipping.apply(gradients);
+      optimizer->step();
+    }
+    ++updates;
+  }
+
+  WeightedGradients gradients_;
+  Exchange exchange_;
+  UpdateGraph graph_;
+  std::shared_ptr<Capturer> capturer_;  // set while the gradients are a captured step's
+};
+
+}  // namespace torchloop::inline v1::detail

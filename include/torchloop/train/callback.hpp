@@ -1,0 +1,118 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <torchloop/optim/kinds.hpp>
+#include <torchloop/train/run.hpp>
+#include <type_traits>
+#include <vector>
+
+namespace torchloop::inline v1 {
+
+/// Extends `fit`. Override the hooks you need, with `override`. Every process runs them.
+class Callback {
+ public:
+  virtual ~Callback() = default;
+
+  /// First in `fit`, before the state is final: `Checkpointing` resumes here.
+  virtual void on_setup(Run&) {}
+  /// Before the first batch, with any checkpoint loaded.
+  virtual void on_fit_begin(Run&) {}
+  /// Before an epoch's first batch, and not again when a run resumes inside it.
+  virtual void on_epoch_begin(Run&) {}
+  /// After each training batch, and after the update if this batch closed one.
+  virtual void on_batch_end(Run&) {}
+  /// After each update that was taken.
+  virtual void on_update_end(Run&) {}
+  /// Before a validation or `evaluate`. It may put other weights in place.
+  virtual void on_evaluation_begin(Run&) {}
+  /// After a validation, with its metrics in the history and its weights still in place.
+  virtual void on_validation_end(Run&) {}
+  /// Undoes `on_evaluation_begin`, also after an exception.
+  virtual void on_evaluation_end(Run&) {}
+  /// After an epoch and its validation.
+  virtual void on_epoch_end(Run&) {}
+  /// When a save was asked for. It may call `Run::abandon_save`.
+  virtual void before_save(Run&) {}
+  /// The moment to call `Runtime::save`: between updates, with all hooks run.
+  virtual void on_save(Run&) {}
+  /// Last in `fit`, after the final save.
+  virtual void on_fit_end(Run&) {}
+  /// When `fit` ends with an exception, however far it came.
+  virtual void on_fit_abort(Run&) noexcept {}
+
+  /// Puts the callback's own state into a checkpoint.
+  virtual void save(State&) const {}
+  /// Takes back what `save` saved.
+  virtual void load(const State&) {}
+};
+
+namespace detail {
+
+template <class T>
+constexpr bool overrides_a_hook() {
+  // A member that is not overridden has Callback as its class.
+  using Hook = void (Callback::*)(Run&);
+  return !requires(void (*inherited)(std::initializer_list<Hook>)) {
+    inherited({&T::on_setup, &T::on_fit_begin, &T::on_epoch_begin, &T::on_batch_end,
+               &T::on_update_end, &T::on_evaluation_begin, &T::on_validation_end,
+               &T::on_evaluation_end, &T::on_epoch_end, &T::before_save, &T::on_save,
+               &T::on_fit_end, &T::on_fit_abort});
+    requires std::same_as<decltype(&T::save), decltype(&Callback::save)>;
+  };
+}
+
+/// In a checkpoint each goes by its class and its number among those of that class, so that a
+/// resumed program may add, drop and reorder callbacks.
+class Callbacks {
+ public:
+  void add(std::shared_ptr<Callback> callback) {
+    require(callback != nullptr, "add: the callback is null");
+    const auto& object = *callback;
+    const auto kind = class_name(typeid(object)) + '/';
+    const auto earlier = std::ranges::count_if(list_, [&](const Entry& entry) { return entry.key.starts_with(kind); });
+    Entry entry{kind + std::to_string(earlier), std::move(callback)};
+    load(entry);
+    list_.push_back(std::move(entry));
+  }
+
+  void notify(void (Callback::*hook)(Run&), Run& run) const {
+    // By index, since a hook may add a callback.
+    for (std::size_t i = 0; i < list_.size(); ++i) (list_[i].callback.get()->*hook)(run);
+  }
+
+  State saved() const {
+    State all;
+    for (const auto& [key, callback] : list_) {
+      State own;
+      callback->save(own);
+      all.set(key, own);
+    }
+    return all;
+  }
+
+  void load(State state) {
+    loaded_ = std::move(state);
+    for (const auto& entry : list_) load(entry);
+  }
+
+  /// No callback added from now on is one that the loaded checkpoint knew.
+  void forget_loaded() { loaded_ = {}; }
+
+ private:
+  struct Entry {
+    std::string key;
+    std::shared_ptr<Callback> callback;
+  };
+
+  void load(const Entry& entry) const {
+    if (loaded_.contains(entry.key)) entry.callback->load(loaded_.get<State>(entry.key));
+  }
+
+  std::vector<Entry> list_;
+  State loaded_;
+};
+
+}  // namespace detail
+
+}  // namespace torchloop::inline v1

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <torchloop/train/trainer.hpp>
+#include <vector>
+
+namespace torchloop::inline v1 {
+
+/// Options of `find_lr`.
+struct FindLrOptions {
+  /// The first rate.
+  double from = 1e-7;
+  /// The last rate, unless the loss blows up before it.
+  double to = 10;
+  /// The rates to try, one update each.
+  std::int64_t updates = 100;
+  /// What the step calls its loss.
+  std::string metric = "train/loss";
+};
+
+/// What `find_lr` saw.
+struct LrRange {
+  /// The rates that were tried.
+  std::vector<double> rates{};
+  /// The smoothed loss at each.
+  std::vector<double> losses{};
+  /// A tenth of the rate at the lowest loss.
+  double suggestion = 0;
+};
+
+namespace detail {
+
+inline LrRange sweep_rates(Training& training, Updater& updater, const Feed& feed,
+                           const FindLrOptions& options) {
+  LrRange range;
+  const double base = updater.rates.base.front();
+  require_positive("find_lr", "the optimizer's own lr", base);
+  updater.rates.scale = 1;
+  updater.rates.schedule = [&range, base](std::int64_t) { return range.rates.back() / base; };
+  constexpr double smoothing = 0.8;
+  double average = 0;
+  double lowest = INFINITY;
+  std::int64_t epoch = 0;
+  auto next = feed.open(epoch, {});
+  for (std::int64_t i = 0; i < options.updates; ++i) {
+    auto work = next();
+    if (!work) work = (next = feed.open(++epoch, {}))();
+    if (!work) fail("find_lr: the data has no batches");
+    const auto share = static_cast<double>(i) / static_cast<double>(options.updates - 1);
+    range.rates.push_back(options.from * std::pow(options.to / options.from, share));
+    History whole_group;
+    training.state().record(single_step(training, *work), whole_group);
+    average = std::lerp(whole_group.last(options.metric), average, smoothing);
+    const double loss = average / (1 - std::pow(smoothing, static_cast<double>(i + 1)));
+    range.losses.push_back(loss);
+    if (loss < lowest) {
+      lowest = loss;
+      range.suggestion = range.rates.back() / 10;
+    }
+    if (!std::isfinite(loss) || loss > lowest + 3 * std::max(std::abs(lowest), std::abs(range.losses.front()) / 4)) break;
+  }
+  return range;
+}
+
+inline LrRange find_lr(Training& training, Updater& updater, const Feed& feed,
+                       const FindLrOptions& options) {
+  require(options.from > 0 && options.to > options.from && std::isfinite(options.to),
+          "find_lr: from must be positive and below to, got ", options.from, " and ", options.to);
+  require(options.updates >= 2, "find_lr: updates must be at least 2, got ", options.updates);
+  auto& parts = training.state().parts();
+  const auto before = host_copy(snapshot(parts));
+  const auto rates = updater.rates;
+  const auto restore = [&] {
+    updater.rates.schedule = rates.schedule;
+    Restorer(parts, before, /*whole=*/true).run();
+    updater.rates.apply(*updater.optimizer, updater.updates);
+  };
+  LrRange range;
+  try {
+    range = sweep_rates(training, updater, feed, options);
+  } catch (...) {
+    restore();
+    throw;
+  }
+  restore();
+  return range;
+}
+
+}  // namespace detail
+
+/// Trains with a rate that grows from update to update, and then puts the models, optimizers,
+/// generators and the trainer back as they were.
+template <class B, detail::BatchRange Data>
+LrRange find_lr(Trainer<B>& trainer, const Optimizer& optimizer, Data&& data,
+                const FindLrOptions& options = {}) {
+  return detail::find_lr(*detail::Access::state(trainer), *detail::Access::state(optimizer),
+                         detail::Access::feed(trainer, data), options);
+}
+
+}  // namespace torchloop::inline v1

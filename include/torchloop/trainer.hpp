@@ -1,0 +1,5 @@
+#pragma once
+
+#include <torchloop/train/predict.hpp>
+#include <torchloop/train/supervised.hpp>
+#include <torchloop/train/trainer.hpp>
