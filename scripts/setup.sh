@@ -53,6 +53,24 @@ install_wheel() {
   python3 -m venv "$1" && "$1/bin/pip" install --quiet 'torch==2.14.*' numpy safetensors cmake ninja
 }
 
+install_python() {
+  local python=python3 inherit=()
+  if conda_tool >/dev/null; then
+    python=$(conda_environment "$root/tests/environment.yml")/bin/python || return
+    inherit=(--system-site-packages)
+  fi
+  say "installing $2 in $1"
+  "$python" -m venv "${inherit[@]}" "$1" && "$1/bin/python" -m pip install --quiet --requirement "$2"
+}
+
+# python_with REQUIREMENTS: prints the path of a Python that has them.
+python_with() {
+  local folder
+  folder=$cache/venv-$(cksum <"$1" | cut -d' ' -f1)
+  once "$folder" install_python "$folder" "$1"
+  echo "$folder/bin/python"
+}
+
 points_to_libtorch() {
   local prefix prefixes
   IFS=':;' read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"

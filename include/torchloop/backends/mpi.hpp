@@ -31,6 +31,18 @@ inline bool mpi_is_running() {
   return started != 0 && ended == 0;
 }
 
+/// Waits for a request. False after the timeout or an error.
+inline bool completes(MPI_Request& request, std::chrono::duration<double> timeout) {
+  const auto start = std::chrono::steady_clock::now();
+  int done = 0;
+  while (MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS) {
+    if (done != 0) return true;
+    if (std::chrono::steady_clock::now() - start > timeout) break;
+    std::this_thread::yield();
+  }
+  return false;
+}
+
 /// Starts MPI unless the program has, and then also ends it, when the process ends.
 class MpiLifetime {
  public:
@@ -39,8 +51,8 @@ class MpiLifetime {
     require(mpi_is_running(), "join: MPI has already been finalized");
   }
 
-  /// MPI_Finalize waits for all processes. Ending without it makes the launcher end the others.
-  static inline std::atomic<bool> broken;
+  /// Set after a failure, when the others may never come to MPI_Finalize.
+  static inline std::atomic<bool> in_doubt;
 
   MpiLifetime(const MpiLifetime&) = delete;
   MpiLifetime& operator=(const MpiLifetime&) = delete;
@@ -49,15 +61,22 @@ class MpiLifetime {
   MpiLifetime() {
     int started = 0;
     MPI_Initialized(&started);
-    ours_ = started == 0;
+    
     int provided = 0;
-    if (ours_) check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
-  }
-  ~MpiLifetime() {
-    if (ours_ && !broken && mpi_is_running()) MPI_Finalize();
+    if (started != 0) return;
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+    check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &farewell_));
   }
 
-  bool ours_;
+  ~MpiLifetime() {
+    if (farewell_ == MPI_COMM_NULL || !mpi_is_running()) return;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Ibarrier(farewell_, &request);
+    // Ending without MPI_Finalize makes the launcher end the others, and not leave them waiting.
+    if (completes(request, std::chrono::duration<double>(in_doubt ? 3 : INFINITY))) MPI_Finalize();
+  }
+
+  MPI_Comm farewell_ = MPI_COMM_NULL;
 };
 
 inline Place place_in(MPI_Comm communicator) {
@@ -84,7 +103,7 @@ class MpiEngine final : public Engine {
 
   ~MpiEngine() override {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
-    if (unwinding || !flying_.empty()) MpiLifetime::broken = true;
+    if (unwinding || !flying_.empty()) MpiLifetime::in_doubt = true;
     // MPI may still write to these, and a collective cannot be cancelled.
     for (auto& entry : flying_) entry.second.host.unsafeReleaseTensorImpl();
     if (!unwinding && flying_.empty() && mpi_is_running()) MPI_Comm_free(&communicator_);
@@ -125,15 +144,10 @@ class MpiEngine final : public Engine {
   };
 
   void wait_for(MPI_Request& request) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int done = 0; check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE)), done == 0;) {
-      if (std::chrono::steady_clock::now() - start > timeout_) {
-        MpiLifetime::broken = failed_ = true;
-        fail("group: the other processes did not answer within the timeout of ", timeout_.count(),
-             " s; one has failed, hangs, or makes other calls");
-      }
-      std::this_thread::yield();
-    }
+    if (completes(request, timeout_)) return;
+    MpiLifetime::in_doubt = failed_ = true;
+    fail("group: the other processes did not answer within the timeout of ", timeout_.count(),
+         " s; one has failed, hangs, or makes other calls");
   }
 
   MPI_Comm communicator_ = MPI_COMM_NULL;

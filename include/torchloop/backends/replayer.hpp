@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <torchloop/core/batch_operations.hpp>
 #include <torchloop/device/capture.hpp>
 #include <torchloop/runtime/optimizer_snapshot.hpp>
 #include <torchloop/train/step.hpp>

@@ -20,13 +20,13 @@ struct Position {
 
 /// A batch on the device, bound to the step function.
 struct Work {
-  Extent extent;
-  /// Runs the step on some rows; on all where `count` is `extent.samples`.
-  std::function<void(Step&, std::int64_t first, std::int64_t count)> run;
+  Extent extent{};
+  /// Runs the step on some rows; on all where `count` is `extent.samples`. It may be empty.
+  std::function<void(Step&, std::int64_t first, std::int64_t count)> run{};
 };
 
 struct Feed {
-  std::function<Next<Work>(std::int64_t epoch, Position from)> open;
+  std::function<Next<Work>(std::int64_t epoch, Position from)> open{};
   /// The batches in an epoch. Only a `Loader` has it, and only a `Loader` seeks.
   std::function<std::int64_t()> size{};
   /// What must be the same on all processes.
@@ -41,10 +41,10 @@ template <class B>
 Work bind_work(const StepFunction<B>& function, Portion<B> portion) {
   bool any = false;
   for_each_tensor(portion.batch, [&](const torch::Tensor&) { any = true; });
-  const auto samples = any ? portion.extent.samples : 0;
-  return {portion.extent, [&function, batch = std::move(portion.batch), samples, any](
+  const auto samples = portion.extent.samples;
+  if (!any && samples == 0) return {portion.extent};  // this process has never had a batch
+  return {portion.extent, [&function, batch = std::move(portion.batch), samples](
                               Step& step, std::int64_t first, std::int64_t count) {
-            if (!any) return;
             function(step, count == samples ? batch : slice_batch(batch, samples, first, count));
           }};
 }

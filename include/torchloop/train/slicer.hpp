@@ -74,7 +74,7 @@ class Slicer {
     const auto& site = *state.parts->site;
     const auto scope = site.autocast();
     const auto samples = work.extent.samples;
-    if (samples == 0 && site.peers.several()) {
+    if (samples == 0 && work.run && site.peers.several()) {
       const SavedBuffers buffers(site);
       auto step = Access::make<Step>(state);
       work.run(step, 0, 0);

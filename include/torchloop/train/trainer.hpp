@@ -49,16 +49,14 @@ class Trainer {
   /// where this one ended. It returns the whole history.
   template <detail::BatchRange Data>
   History fit(Data&& train, const FitOptions& options = {}) {
-    const auto training = feed(train);
-    return detail::Loop(*state_, training, nullptr).run(options);
+    return detail::Loop(*state_, feed(train), nullptr, options).run();
   }
 
   /// The same, with validation.
   template <detail::BatchRange Data, detail::BatchRange Validation>
   History fit(Data&& train, Validation&& valid, const FitOptions& options = {}) {
-    const auto training = feed(train);
     const auto validation = feed(valid);
-    return detail::Loop(*state_, training, &validation).run(options);
+    return detail::Loop(*state_, feed(train), &validation, options).run();
   }
 
   /// Runs the step in eval mode. The result has one value of each "valid/..." metric.
@@ -70,12 +68,40 @@ class Trainer {
     return result;
   }
 
-  /// Takes one update on one batch, for online use. No callback runs. It returns this batch's
-  /// "train/..." metrics on this process, unread.
+  /// Takes one update on one batch, for online use, and returns its "train/..." metrics on this
+  /// process, unread. Between `begin` and `end` it is a batch of that fit, and returns the epoch's
+  /// metrics so far. Otherwise no callback runs.
   Means step(B batch) {
     const auto samples = detail::sample_count(batch);
     batch = detail::to_device(std::move(batch), state_->state().site().device);
-    return detail::single_step(*state_, detail::bind_work(step_, {std::move(batch), {samples, samples}}));
+    auto work = detail::bind_work(step_, {std::move(batch), {samples, samples}});
+    if (!driven_) return detail::single_step(*state_, work);
+    auto loop = std::move(driven_);  // so that an exception ends the fit
+    loop->step(std::move(work));
+    driven_ = std::move(loop);
+    return state_->run.means();
+  }
+
+  /// Begins a fit whose batches come from `step`, so that a loop of one's own has progress, logs,
+  /// checkpoints and signals. Every `epoch_steps` steps count as an epoch.
+  void begin(std::int64_t epoch_steps, const FitOptions& options) {
+    detail::require_positive("begin", "epoch_steps", epoch_steps);
+    const detail::Feed steps{.size = [epoch_steps] { return epoch_steps; }};
+    auto loop = std::make_shared<detail::Loop>(*state_, steps, nullptr, options);
+    loop->begin();
+    loop->end_epoch_if_full();
+    driven_ = std::move(loop);
+  }
+
+  /// After `begin`: whether a limit is reached, or a callback has asked to stop.
+  bool finished() const { return !driven_ || driven_->finished(); }
+
+  /// Ends the fit that `begin` began, and returns the whole history.
+  History end() {
+    detail::require(driven_ != nullptr, "end: there was no begin");
+    const auto loop = std::move(driven_);
+    loop->flush();
+    return loop->end();
   }
 
  private:
@@ -89,6 +115,7 @@ class Trainer {
 
   std::shared_ptr<detail::Training> state_;
   detail::StepFunction<B> step_;
+  std::shared_ptr<detail::Loop> driven_;
 };
 
 }  // namespace torchloop::inline v1

@@ -1,0 +1,270 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
+#include <torch/cuda.h>
+#include <torch/library.h>
+
+#include <cstring>
+#include <functional>
+#include <vector>
+
+#include "tests/support/simulated_hardware.hpp"
+
+// The simulated device's kernels: LibTorch's CPU kernels, run on the device's own memory.
+
+namespace simulated {
+namespace {
+
+using hardware::machine;
+using Recording = std::vector<std::function<void()>>;
+
+Recording& recording() {
+  static Recording operations;
+  return operations;
+}
+
+void launch(const std::function<void()>& work) {
+  const at::AutoDispatchBelowADInplaceOrView plain;
+  ++counters().operations;
+  work();
+  if (machine().capturing) recording().push_back(work);
+}
+
+hardware::Block& block_of(const at::Tensor& tensor) {
+  return machine().blocks.at(tensor.storage().mutable_data());
+}
+
+/// A CPU tensor on the same memory.
+at::Tensor on_host(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  const auto& block = block_of(tensor);
+  if (block.stream != hardware::current_stream) {
+    TORCH_CHECK(block.born <= machine().waited, "a side stream's tensor was used with no event");
+    TORCH_CHECK(block.recorded, "a side stream's tensor was used with no record_stream");
+  }
+  auto data = c10::InefficientStdFunctionContext::makeDataPtr(
+      tensor.storage().mutable_data(), [alive = tensor.storage()](void*) {}, c10::kCPU);
+  c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(data),
+                       c10::GetDefaultCPUAllocator(), /*resizable=*/true);
+  auto host = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  host.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return host;
+}
+
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<at::ScalarType> dtype,
+                         std::optional<at::Layout>, std::optional<at::Device> on, std::optional<bool>) {
+  const c10::OptionalDeviceGuard current(on);
+  return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(hardware::type),
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+}
+
+at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                 std::optional<at::Device> on, std::optional<bool>, std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard current(on);
+  return at::detail::empty_generic(sizes, c10::GetAllocator(hardware::type),
+                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype), format);
+}
+
+void take_memory(const at::Tensor& tensor, const at::Tensor& from) {
+  auto* impl = tensor.unsafeGetTensorImpl();
+  impl->set_storage_keep_dtype(from.storage());
+  impl->set_sizes_and_strides(from.sizes(), from.strides(), 0);
+}
+
+const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
+  if (tensor.sizes() == sizes) return tensor;
+  if (tensor.numel() < c10::multiply_integers(sizes)) take_memory(tensor, at::empty(sizes, tensor.options(), format));
+  else tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return tensor;
+}
+
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  if (to.is_cpu()) hardware::host_waits();
+  if (from.is_cpu()) {
+    TORCH_CHECK(!machine().capturing, "an upload during a capture");
+    ++counters().uploads;
+    const bool pinned = machine().pinned.contains(from.storage().data());
+    counters().side_uploads += non_blocking && pinned && hardware::current_stream == 1 ? 1 : 0;
+  }
+  launch([source = on_host(from), target = on_host(to)] { target.copy_(source); });
+  return to;
+}
+
+/// Replaces each tensor in an argument or a result.
+c10::IValue replaced(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& replace) {
+  if (value.isDevice()) return c10::Device(c10::kCPU);
+  if (value.isTensor()) return value.toTensor().defined() ? replace(value.toTensor()) : value;
+  if (!value.isList()) return value;
+  auto list = value.toList().copy();
+  for (std::size_t i = 0; i < list.size(); ++i) list.set(i, replaced(list.get(i), replace));
+  return list;
+}
+
+std::vector<at::Tensor> tensors_in(const torch::jit::Stack& values) {
+  std::vector<at::Tensor> tensors;
+  for (const auto& value : values) replaced(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+  return tensors;
+}
+
+c10::Device common_device(const c10::OperatorHandle& operation, const std::vector<at::Tensor>& tensors) {
+  std::optional<c10::Device> common;
+  for (const auto& tensor : tensors) {
+    if (tensor.is_cpu() && tensor.dim() == 0) continue;  // a number, as CUDA allows too
+    TORCH_CHECK(common.value_or(tensor.device()) == tensor.device(), operation.schema().name(),
+                " mixes devices: ", *common, " and ", tensor.device());
+    common = tensor.device();
+  }
+  return common.value_or(device(hardware::current_device));
+}
+
+void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
+  const auto& schema = operation.schema();
+  auto arguments = torch::jit::pop(*stack, schema.arguments().size());
+  const auto given = tensors_in(arguments);
+  const auto where = common_device(operation, given);
+  std::map<const void*, at::Tensor> host_of, device_of;
+  for (const auto& tensor : given) {
+    const auto& host = host_of.try_emplace(tensor.unsafeGetTensorImpl(), on_host(tensor)).first->second;
+    device_of[host.unsafeGetTensorImpl()] = tensor;
+  }
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    arguments[i] = replaced(arguments[i], [&](const at::Tensor& tensor) { return host_of[tensor.unsafeGetTensorImpl()]; });
+    if (schema.arguments()[i].name() == "generator" && arguments[i].isNone()) arguments[i] = hardware::generator(where.index());
+  }
+  const auto call = [operation, arguments] {
+    auto values = arguments;
+    operation.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &values);
+    return values;
+  };
+
+  const at::AutoDispatchBelowADInplaceOrView plain;
+  ++counters().operations;
+  const auto results = call();
+  std::vector<at::Tensor> outputs;
+  for (const auto& result : results) {
+    if (result.isScalar() || schema.name() == "aten::nonzero" || schema.name() == "aten::masked_select") hardware::host_waits();
+    stack->push_back(replaced(result, [&](const at::Tensor& host) {
+      auto tensor = device_of[host.unsafeGetTensorImpl()];
+      const bool in_place = tensor.defined() && tensor.sizes() == host.sizes() && tensor.const_data_ptr() == host.const_data_ptr();
+      if (!in_place) {
+        const auto fresh = at::empty_like(host, host.options().device(where));
+        on_host(fresh).copy_(host);
+        if (tensor.defined()) take_memory(tensor, fresh);
+        else tensor = fresh;
+      }
+      outputs.push_back(in_place ? at::Tensor() : on_host(tensor));
+      return tensor;
+    }));
+  }
+  if (!machine().capturing) return;
+  recording().emplace_back([call, outputs] {
+    const auto fresh = tensors_in(call());
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i].defined()) outputs[i].copy_(fresh[i]);
+    }
+  });
+}
+
+torch::CppFunction host_kernel() { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(); }
+
+std::unique_ptr<torch::Library> library(const char* space, c10::DispatchKey key) {
+  return std::make_unique<torch::Library>(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+void register_kernels() {
+  static const auto fallback = library("_", c10::DispatchKey::PrivateUse1);
+  fallback->fallback(host_kernel());
+  static const auto kernels = library("aten", c10::DispatchKey::PrivateUse1);
+  kernels->impl("empty.memory_format", &empty);
+  kernels->impl("empty_strided", &empty_strided);
+  kernels->impl("resize_", &resize);
+  kernels->impl("_copy_from", &copy_from);
+  kernels->impl("as_strided", &at::native::as_strided_tensorimpl);
+  kernels->impl("view", static_cast<at::Tensor (*)(const at::Tensor&, c10::IntArrayRef)>(&at::native::view));
+  kernels->impl("_reshape_alias", &at::native::_reshape_alias);
+  kernels->impl("record_stream", [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
+  kernels->impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
+  for (const auto* name : {"convolution", "convolution_backward"}) kernels->impl(name, host_kernel());
+
+  static const auto uncast = library("_", c10::DispatchKey::AutocastPrivateUse1);
+  uncast->fallback(torch::CppFunction::makeFallthrough());
+  static const auto cast = library("aten", c10::DispatchKey::AutocastPrivateUse1);
+  auto& m = *cast;
+  KERNEL_PRIVATEUSEONE(mm, lower_precision_fp)
+  KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
+  KERNEL_PRIVATEUSEONE(conv2d, lower_precision_fp)
+}
+
+struct Graph final : torchloop::detail::Graph {
+  void replay() override {
+    const at::AutoDispatchBelowADInplaceOrView plain;
+    ++counters().replays;
+    for (const auto& operation : operations) operation();
+  }
+  Recording operations;
+};
+
+struct Capturer final : torchloop::detail::Capturer {
+  void warm_up(const std::function<void()>& work) override { work(); }
+
+  std::unique_ptr<torchloop::detail::Graph> capture(const std::function<void()>& work) override {
+    // The work does run, for its shapes, and is then taken back.
+    std::map<std::int64_t, std::string> before;
+    for (const auto& [data, block] : machine().blocks) before[block.born].assign(static_cast<const char*>(data), block.bytes);
+    std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator(), hardware::generator(0), hardware::generator(1)};
+    std::vector<at::Tensor> random;
+    random.reserve(generators.size());
+    for (const auto& generator : generators) random.push_back(generator.get_state());
+    recording().clear();
+    machine().capturing = true;
+    const auto take_back = c10::make_scope_exit([&] {
+      machine().capturing = false;
+      for (const auto& [data, block] : machine().blocks) {
+        if (before.contains(block.born)) before[block.born].copy(static_cast<char*>(data), block.bytes);
+        else std::memset(data, 0xff, block.bytes);
+      }
+      for (std::size_t i = 0; i < random.size(); ++i) generators[i].set_state(random[i]);
+    });
+    work();
+    ++counters().captures;
+    auto graph = std::make_unique<Graph>();
+    graph->operations = std::move(recording());
+    return graph;
+  }
+};
+
+}  // namespace
+
+bool install() {
+  static const bool installed = [] {
+    if (torch::cuda::is_available()) return false;
+    c10::register_privateuse1_backend("sim");
+    static hardware::Guard guard;
+    static hardware::Memory memory;
+    static hardware::Hooks hooks;
+    static const c10::impl::DeviceGuardImplRegistrar registrar(hardware::type, &guard);
+    c10::SetAllocator(hardware::type, &memory);
+    at::RegisterPrivateUse1HooksInterface(&hooks);
+    register_kernels();
+    set_fused_kernels(true);
+    return true;
+  }();
+  return installed;
+}
+
+void set_fused_kernels(bool present) {
+  static std::unique_ptr<torch::Library> kernels;
+  kernels.reset();
+  if (!present) return;
+  kernels = library("aten", c10::DispatchKey::PrivateUse1);
+  for (const auto* name : {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}) kernels->impl(name, host_kernel());
+}
+
+torch::Device device(int index) { return {hardware::type, static_cast<c10::DeviceIndex>(index)}; }
+Counters& counters() { return machine().counters; }
+std::int64_t used_bytes() { return machine().used; }
+
+std::shared_ptr<torchloop::detail::Capturer> find_capturer(c10::Device on) {
+  return on.type() == hardware::type ? std::make_shared<Capturer>() : nullptr;
+}
+
+}  // namespace simulated
