@@ -3,6 +3,8 @@ channels:
   - conda-forge
 dependencies:
   - clang-tools=22.1.0
+  - clangxx=22.1.0
+  - compiler-rt=22.1.0
   - ruff
   - mypy
   - shellcheck

@@ -48,26 +48,17 @@ unpack_debian() {
   rm -rf "$folder/apt"
 }
 
-install_wheel() {
-  say "installing PyTorch's wheel in $1"
-  python3 -m venv "$1" && "$1/bin/pip" install --quiet 'torch==2.14.*' numpy safetensors cmake ninja
-}
-
-install_python() {
-  local python=python3 inherit=()
-  if conda_tool >/dev/null; then
-    python=$(conda_environment "$root/tests/environment.yml")/bin/python || return
-    inherit=(--system-site-packages)
-  fi
-  say "installing $2 in $1"
-  "$python" -m venv "${inherit[@]}" "$1" && "$1/bin/python" -m pip install --quiet --requirement "$2"
+# pip_install FOLDER ARGUMENT...: into a new virtual environment.
+pip_install() {
+  say "installing ${*:2} in $1"
+  python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-compile "${@:2}"
 }
 
 # python_with REQUIREMENTS: prints the path of a Python that has them.
 python_with() {
   local folder
   folder=$cache/venv-$(cksum <"$1" | cut -d' ' -f1)
-  once "$folder" install_python "$folder" "$1"
+  once "$folder" pip_install "$folder" --requirement "$1"
   echo "$folder/bin/python"
 }
 
@@ -101,7 +92,7 @@ set_up() {
     if ! points_to_libtorch; then
       have python3 || die "install Python 3, micromamba, mamba or conda, or set" \
         "CMAKE_PREFIX_PATH to a LibTorch of version 2.10 or later"
-      once "$cache/wheel" install_wheel "$cache/wheel"
+      once "$cache/wheel" pip_install "$cache/wheel" 'torch==2.14.*' cmake ninja
       PATH=$cache/wheel/bin:$PATH
       add_prefix "$(echo "$cache"/wheel/lib/python3*/site-packages/torch)"
     fi

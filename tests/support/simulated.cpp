@@ -1,5 +1,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/cuda.h>
 #include <torch/library.h>
 
@@ -183,14 +184,15 @@ void register_kernels() {
   kernels->impl("_reshape_alias", &at::native::_reshape_alias);
   kernels->impl("record_stream", [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
   kernels->impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
-  for (const auto* name : {"convolution", "convolution_backward"}) kernels->impl(name, host_kernel());
+  for (const auto* name : {"convolution", "convolution_backward", "mse_loss"}) kernels->impl(name, host_kernel());
 
   static const auto uncast = library("_", c10::DispatchKey::AutocastPrivateUse1);
   uncast->fallback(torch::CppFunction::makeFallthrough());
   static const auto cast = library("aten", c10::DispatchKey::AutocastPrivateUse1);
   auto& m = *cast;
   KERNEL_PRIVATEUSEONE(mm, lower_precision_fp)
-  KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
+  KERNEL_PRIVATEUSEONE(addmm, lower_precision_fp)
+  KERNEL_PRIVATEUSEONE(matmul, lower_precision_fp)
   KERNEL_PRIVATEUSEONE(conv2d, lower_precision_fp)
 }
 

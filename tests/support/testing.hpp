@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <torch/torch.h>
 #undef CHECK  // LibTorch's
 

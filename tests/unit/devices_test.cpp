@@ -46,8 +46,9 @@ TEST_CASE("the simulated device throws at a misplaced tensor, and counts a read"
   needs_simulated();
   const simulated::Counting counting;
   const auto there = torch::ones({2}).to(simulated::device());
-  CHECK_THROWS_WITH(there + torch::ones({2}), ContainsSubstring("mixes devices"));
-  CHECK_THROWS_WITH(there + there.to(simulated::device(1)), ContainsSubstring("mixes devices"));
+  CHECK_THROWS_WITH(there + torch::ones({2}), ContainsSubstring("same device"));
+  CHECK_THROWS_WITH(there.dot(torch::ones({2})), ContainsSubstring("mixes devices"));
+  CHECK_THROWS_WITH(there.dot(there.to(simulated::device(1))), ContainsSubstring("mixes devices"));
   CHECK(there.sum().item<int>() == 2);
   CHECK(counting->waits == 1);
   CHECK(counting->uploads == 1);

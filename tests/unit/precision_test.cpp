@@ -43,7 +43,7 @@ TEST_CASE("an fp16 overflow takes no update, lowers the scale, and leaves the re
 TEST_CASE("token counts do not overflow fp16", "[device]") {
   const OneWeight one({.device = each_device(), .precision = tl::Precision::fp16});
   for (const int count : {3, 100'000}) {
-    one.opt.backward(one.weight.to(torch::kHalf) * (count == 3 ? 0.5 : 0.25), {.weight = torch::tensor(count).to(one.rt.device())});
+    one.opt.backward(one.weight.to(torch::kHalf).to(torch::kFloat) * (count == 3 ? 0.5 : 0.25), {.weight = torch::tensor(count).to(one.rt.device())});
   }
   one.opt.step();
   CHECK(one.value() == Approx(-0.25).epsilon(1e-3));

@@ -3,7 +3,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <cstdint>
-#include <string_view>
+#include <ostream>
 #include <torchloop/core/platform.hpp>
 #include <torchloop/device/devices.hpp>
 
@@ -12,12 +12,13 @@ namespace torchloop::inline v1 {
 /// The type that models compute in. Weights, gradients and updates keep the model's own type.
 enum class Precision : std::uint8_t { fp32, bf16, fp16 };
 
-namespace detail {
-
-inline std::string_view name_of(Precision precision) {
-  if (precision == Precision::fp32) return "fp32";
-  return precision == Precision::bf16 ? "bf16" : "fp16";
+/// Writes "fp32", "bf16" or "fp16".
+inline std::ostream& operator<<(std::ostream& out, Precision precision) {
+  if (precision == Precision::fp32) return out << "fp32";
+  return out << (precision == Precision::bf16 ? "bf16" : "fp16");
 }
+
+namespace detail {
 
 inline torch::Dtype dtype_of(Precision precision) {
   if (precision == Precision::fp32) return torch::kFloat;
@@ -73,7 +74,7 @@ inline void require_precision(torch::Device device, Precision precision) {
   } catch (const c10::Error& error) {
     cause = error.msg().substr(0, error.msg().find('\n'));
   }
-  fail("precision: ", device, " has no ", name_of(precision), " (", cause, ")");
+  fail("precision: ", device, " has no ", precision, " (", cause, ")");
 }
 
 inline bool is_emulated(torch::Device device, Precision precision) {

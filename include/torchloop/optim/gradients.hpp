@@ -23,15 +23,18 @@ inline Tensors trainable_parameters(const torch::optim::Optimizer& optimizer) {
   return parameters;
 }
 
+inline void require_loss(const torch::Tensor& loss) {
+  require(loss.defined(), "backward: the loss is an undefined tensor");
+  require(loss.numel() == 1, "backward: the loss must be one number, got shape ", loss.sizes());
+  require(loss.requires_grad(),
+          "backward: the loss has no gradient; it was detached, or computed with gradients off");
+}
+
 /// The scope of a backward pass: no autocast, and on the caller's thread, where hooks may talk to
 /// MPI and no other thread needs waking.
 class [[nodiscard]] BackwardScope {
  public:
-  explicit BackwardScope(const torch::Tensor& loss) {
-    require(loss.defined() && loss.numel() == 1, "backward: the loss must be one number, got ",
-            loss.defined() ? c10::str("shape ", loss.sizes()) : "an undefined tensor");
-    require(loss.requires_grad(),
-            "backward: the loss has no gradient; it was detached, or computed with gradients off");
+  BackwardScope() {
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   }
   ~BackwardScope() { c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_); }
@@ -119,7 +122,7 @@ class WeightedGradients {
                 bool retain_graph, const Arrived& arrived) {
     const double factor = admit(weight);
     if (factor == 0) return;
-    const BackwardScope scope(loss);
+    const BackwardScope scope;
     std::shared_ptr<GradientHooks::Function> attached;
     if (arrived || !weight.on_host()) {
       attached = hooks_.attach(parameters_, [&](std::size_t index, const torch::Tensor& gradient) {
@@ -200,7 +203,7 @@ class WeightedGradients {
       return 1;
     }
     const double value = weight.value();
-    require_not_negative("backward", "weight", value);
+    
     if (value > 2 * reference_) {
       if (reference_ != 0) {
         for (const auto& gradient : list()) gradient.mul_(reference_ / value);

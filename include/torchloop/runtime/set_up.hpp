@@ -61,7 +61,7 @@ inline std::string describe(const Parts& parts) {
   const auto threads = at::get_num_threads();
   return c10::str(
       site.device, site.device.is_cpu() ? c10::str(" with ", threads, threads == 1 ? " thread" : " threads") : "",
-      ", ", name_of(site.precision),
+      ", ", site.precision,
       is_emulated(site.device, site.precision) ? " (emulated here, and much slower than fp32)" : "",
       site.peers.several() ? c10::str(", rank ", site.peers.rank(), " of ", site.peers.size()) : "",
       ": ", parts.why_this_device);

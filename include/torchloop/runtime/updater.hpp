@@ -30,19 +30,26 @@ class Updater {
 
   /// With `overlap`, gradients go to the other processes as they arrive.
   void backward(const torch::Tensor& loss, const Number& weight, bool retain_graph, bool overlap) {
-    const Stashed own(*this);
-    WeightedGradients::Arrived arrived;
-    if (overlap && site->peers.several() && !exchange_.started()) {
-      prepare_exchange();
-      arrived = [this](std::size_t index, const torch::Tensor& gradient) {
-        exchange_.arrive(site->peers, index, gradient, gradients_.reference());
-      };
+    if (!adds_nothing(weight)) require_loss(loss);
+    try {
+      const Stashed own(*this);
+      WeightedGradients::Arrived arrived;
+      if (overlap && site->peers.several() && !exchange_.started()) {
+        prepare_exchange();
+        arrived = [this](std::size_t index, const torch::Tensor& gradient) {
+          exchange_.arrive(site->peers, index, gradient, gradients_.reference());
+        };
+      }
+      gradients_.backward(loss, weight, scale(), retain_graph, arrived);
+      if (arrived) exchange_.send_rest(site->peers, gradients_.reference());
+    } catch (...) {
+      discard();  // some parameters have this batch's gradient, and some do not
+      throw;
     }
-    gradients_.backward(loss, weight, scale(), retain_graph, arrived);
-    if (arrived) exchange_.send_rest(site->peers, gradients_.reference());
   }
 
   void accept(const Tensors& gradients, const Number& weight, std::shared_ptr<Capturer> capturer) {
+    adds_nothing(weight);
     const Stashed own(*this);
     gradients_.accept(gradients, weight);
     capturer_ = std::move(capturer);
@@ -74,7 +81,8 @@ class Updater {
     rates.apply(*optimizer, updates);
     std::ostringstream text;
     text.precision(15);
-    text << "optimizer " << name << ": " << class_name(typeid(*optimizer.get())) << " at update "
+    const auto& object = *optimizer;
+    text << "optimizer " << name << ": " << class_name(typeid(object)) << " at update "
          << updates << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
     for (const auto& group : optimizer->param_groups()) {
       text << "optimizer " << name << ": lr " << group.options().get_lr() << " and the options "
@@ -115,6 +123,12 @@ class Updater {
     }
     Updater& updater_;
   };
+
+  /// Also refuses a bad weight.
+  static bool adds_nothing(const Number& weight) {
+    if (weight.on_host()) require_not_negative("backward", "weight", weight.value());
+    return weight.on_host() && weight.value() == 0;
+  }
 
   void prepare_exchange() {
     site->align_once();

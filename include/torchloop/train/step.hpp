@@ -29,7 +29,8 @@ struct Tape {
 
   void minimize(const std::shared_ptr<Updater>& updater, const torch::Tensor& loss,
                 const BackwardOptions& options) {
-    const BackwardScope scope(loss);
+    require_loss(loss);
+    const BackwardScope scope;
     const auto wide = at_least_float(loss);
     backwards.push_back(
         {updater,

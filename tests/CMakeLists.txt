@@ -1,0 +1,46 @@
+torchloop_require(Catch2)
+
+
+# The tests spend their time in LibTorch, so optimizing them only slows the build.
+# Clang would refuse the precompiled header at another level.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Og>)
+add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+add_library(test_support OBJECT support/main.cpp support/simulated.cpp)
+set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
+torchloop_program(test_support Catch2::Catch2)
+
+# Each translation unit costs half a minute before its first line, so the files share two.
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(unit_tests ${unit_sources})
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+torchloop_program(unit_tests test_support example_idx Catch2::Catch2)
+# A process for each file and not for each case, since LibTorch takes a second to load.
+foreach(source IN LISTS unit_sources)
+  cmake_path(GET source STEM name)
+  add_test(NAME ${name} COMMAND unit_tests --filenames-as-tags "[#${name}]")
+  set_tests_properties(${name} PROPERTIES LABELS unit TIMEOUT 900)
+endforeach()
+
+file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
+add_executable(driver ${driver_sources})
+set_target_properties(driver PROPERTIES UNITY_BUILD ON)
+torchloop_program(driver)
+
+set(TORCHLOOP_PYTHON python3 CACHE STRING "A Python that has tests/requirements.txt")
+file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)
+foreach(source IN LISTS python_tests)
+  cmake_path(GET source STEM name)
+  add_test(NAME ${name} COMMAND ${TORCHLOOP_PYTHON} -m pytest -q -rs -p no:cacheprovider ${source})
+  set_tests_properties(${name} PROPERTIES LABELS python TIMEOUT 1500
+                       ENVIRONMENT TORCHLOOP_BUILD=${PROJECT_BINARY_DIR})
+endforeach()
+# These keep both cores busy, and OpenMP and MPI crawl when they must share them.
+set_tests_properties(test_distributed test_examples test_interchange PROPERTIES PROCESSORS 2)
+
+add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp)
+torchloop_program(loader_tests test_support Catch2::Catch2)
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize=thread")
+  add_test(NAME loader COMMAND loader_tests)
+  set_tests_properties(loader PROPERTIES LABELS loader)
+endif()
