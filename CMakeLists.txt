@@ -46,7 +46,7 @@ if(TORCHLOOP_BUILD_EXAMPLES OR TORCHLOOP_BUILD_TESTS OR TORCHLOOP_BUILD_BENCHMAR
   include(cmake/Programs.cmake)
   add_subdirectory(examples)
 endif()
-if(TORCHLOOP_BUILD_BENCHMARKS)
+if(TORCHLOOP_BUILD_BENCHMARKS OR TORCHLOOP_BUILD_TESTS)
   add_subdirectory(benchmarks)
 endif()
 if(TORCHLOOP_BUILD_TESTS)

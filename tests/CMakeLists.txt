@@ -14,7 +14,7 @@ torchloop_program(test_support Catch2::Catch2)
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
-torchloop_program(unit_tests test_support example_idx Catch2::Catch2)
+torchloop_program(unit_tests test_support benchmark_cases example_idx Catch2::Catch2)
 # A process for each file and not for each case, since LibTorch takes a second to load.
 foreach(source IN LISTS unit_sources)
   cmake_path(GET source STEM name)

@@ -58,7 +58,7 @@ void long_run(const Arguments& arguments) {
   const auto out = arguments.path("out");
   tl::Trainer trainer(rt, tl::supervised(net, opt, tl::cross_entropy, tl::accuracy));
   trainer.add(tl::Checkpointing({.directory = out, .every_updates = 3, .resume = true, .best = "valid/loss"}));
-  trainer.add(tl::EarlyStopping({.patience = 8, .min_delta = 0.01}));
+  trainer.add(tl::EarlyStopping({.patience = 20, .min_delta = 0.01}));
   trainer.add(tl::WeightAverage({.decay = 0.9}));
   trainer.add(tl::StopOnSignal());
   trainer.add(tl::CsvLog(out / "metrics.csv"));

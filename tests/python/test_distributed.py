@@ -91,7 +91,7 @@ def test_a_host_program_trains_a_model_on_each_communicator(tmp_path):
 
 def test_torchrun_restarts_a_killed_job(tmp_path, unbroken):
     launcher = torchrun("--max-restarts", 1)
-    done = drive("long_run", launcher, engine="store", out=tmp_path, epochs=4, mishap="kill", victim=1, at=20)
+    done = drive("long_run", launcher, engine="store", timeout=8, out=tmp_path, epochs=4, mishap="kill", victim=1, at=20)
     assert len(list((tmp_path / "tensorboard").iterdir())) == 2
     assert done.stdout.count("epoch 1/4") == 1
     assert_same_run(tmp_path, unbroken, [0, 1], 0)

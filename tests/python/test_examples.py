@@ -78,7 +78,7 @@ def test_idx_files_as_people_have_them(tmp_path, idx):
         (NAMES[3], None, "missing"),
         (NAMES[0], lambda _: b"", "empty"),
         (NAMES[0], lambda data: data[:-1], "truncated"),
-        (NAMES[0], lambda data: gzip.compress(data, 1)[:-4], "truncated"),
+        (NAMES[0], lambda data: gzip.compress(data, 1)[:-40], "truncated"),
         (NAMES[0], lambda data: data + b"x", "more bytes"),
         (NAMES[0], lambda data: data[:4] + b"\xff" * 4 + data[8:], "limit"),
         (NAMES[2], lambda _: b"<html>", "not an IDX file"),

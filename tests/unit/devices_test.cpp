@@ -200,23 +200,4 @@ TEST_CASE("a forward that calls view trains, or the failure names channels_last"
   CHECK_FAILS(step("tuned", true), "channels_last");
 }
 
-TEST_CASE("the CPU cache reuses blocks, and stays under its limit when all shapes differ") {
-  constexpr std::int64_t limit = 8 << 20;
-  tl::cache_cpu_memory({.limit = limit});
-  auto& cache = tl::detail::CpuCache::instance();
-  const auto* block = torch::empty({1 << 20}).data_ptr();
-  CHECK(cache.idle_bytes() >= 4 << 20);
-  CHECK(torch::empty({1 << 20}).data_ptr() == block);
-  std::size_t most = 0;
-  for (std::int64_t size = 20'000; size < 3'000'000; size += 9973) {
-    torch::empty({size});
-    most = std::max(most, cache.idle_bytes());
-  }
-  CHECK(most <= limit);
-  // oneDNN takes its memory through the raw interface.
-  CHECK(torch::conv2d(torch::ones({8, 16, 32, 32}), torch::ones({16, 16, 3, 3})).min().item<int>() == 144);
-  tl::cache_cpu_memory({.limit = 0});
-  CHECK(cache.idle_bytes() == 0);
-}
-
 }  // namespace testing

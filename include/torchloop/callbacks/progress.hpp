@@ -49,7 +49,9 @@ class Progress : public Callback {
     fit_ = line_ = {detail::Clock::now(), run.samples(), share_done(run).value_or(0)};
     drawn_at_ = fit_.time;
     printed_ = run.history().records().size();
-    on_terminal_ = run.runtime().rank() == 0 && detail::terminal_columns();
+    // mpirun gives its processes a terminal even when its own output goes to a file.
+    on_terminal_ = run.runtime().rank() == 0 && detail::terminal_columns() &&
+                   std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr;
   }
 
   void on_batch_end(Run& run) override {

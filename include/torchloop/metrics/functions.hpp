@@ -4,6 +4,7 @@
 #include <string_view>
 #include <torchloop/core/number.hpp>
 #include <torchloop/device/precision.hpp>
+#include <torchloop/metrics/squared_error.hpp>
 #include <utility>
 
 namespace torchloop::inline v1 {
@@ -54,7 +55,8 @@ struct MeanSquaredError {
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
     require_same_shape(name, output, target);
     const auto wide = at_least_float(output);
-    return at::mse_loss(wide, target.to(wide.scalar_type()));
+    const auto wanted = target.to(wide.scalar_type());
+    return SquaredError::pays(wide, wanted) ? SquaredError::apply(wide, wanted) : at::mse_loss(wide, wanted);
   }
 };
 

@@ -1,0 +1,121 @@
+// Google Benchmark over all cases, named COMPARISON/SIDE/DEVICE. With --serve it reads names from
+// standard input and answers each with a line of JSON, so that scripts/bench can alternate between
+// processes that are tuned differently.
+
+#include <benchmark/benchmark.h>
+#include <torch/torch.h>
+
+#include <fstream>
+#include <iostream>
+#include <torchloop/distributed.hpp>
+#include <torchloop/torchloop.hpp>
+
+#include "benchmarks/cases.hpp"
+
+namespace {
+
+namespace tl = torchloop;
+
+double megabytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (word == field && status >> word) return std::stod(word) / 1000;
+  }
+  return 0;
+}
+
+/// False where this process is already tuned further.
+bool tune(bench::Tuning wanted) {
+  static auto current = bench::Tuning::none;
+  if (wanted < current) return false;
+  if (wanted >= bench::Tuning::cache) tl::cache_cpu_memory();
+  if (wanted >= bench::Tuning::all) tl::tune_cpu_matmul();
+  current = wanted;
+  return true;
+}
+
+/// A server goes on with a trial each time it is asked for, until it is told to forget.
+std::map<std::string, bench::Trial>& trials() {
+  static std::map<std::string, bench::Trial> kept;
+  return kept;
+}
+
+void measure(benchmark::State& state, const bench::Case& entry, torch::Device device, std::int64_t repeats, bool serving) {
+  if (!tune(entry.tuning)) {
+    state.SkipWithError("this process is already tuned, which would be unfair");
+    return;
+  }
+  auto& trial = trials()[c10::str(entry.comparison, entry.side, device)];
+  if (!trial.run) trial = entry.set_up({device, tl::join()});
+  const tl::Runtime rt({.device = device, .group = tl::alone()});
+  std::ofstream("/proc/self/clear_refs") << 5;  // the peak starts anew
+  const auto before = megabytes("VmRSS:");
+  // On a GPU, long enough to record a captured step.
+  trial.run(std::max<std::int64_t>(repeats / 4, device.is_cpu() ? 1 : 6));
+  rt.synchronize();
+  while (state.KeepRunningBatch(repeats)) {
+    trial.run(repeats);
+    rt.synchronize();
+  }
+  state.counters["result"] = trial.result();
+  state.counters["extra_mb"] = megabytes("VmHWM:") - before;
+  if (!serving) trials().clear();
+}
+
+struct LineReporter : benchmark::BenchmarkReporter {
+  bool ReportContext(const Context&) override { return true; }
+  void ReportRuns(const std::vector<Run>& runs) override {
+    answer["ms"] = runs.front().GetAdjustedRealTime();
+    for (const auto& [name, counter] : runs.front().counters) answer[name] = counter.value;
+  }
+  nlohmann::json answer;
+};
+
+void answer(const std::string& name) {
+  LineReporter reporter;
+  benchmark::RunSpecifiedBenchmarks(&reporter, '^' + name + '/');
+  if (tl::join().rank() == 0) std::cout << reporter.answer << '\n' << std::flush;
+}
+
+void register_cases(bool serving) {
+  auto cases = bench::step_cases();
+  std::ranges::move(bench::part_cases(), std::back_inserter(cases));
+  std::ranges::stable_sort(cases, {}, &bench::Case::tuning);
+  std::vector<torch::Device> devices{torch::kCPU};
+  if (torch::cuda::is_available()) devices.emplace_back(torch::kCUDA);
+  for (const auto& entry : cases) {
+    for (const auto device : devices) {
+      // A server runs short bursts, and many of them.
+      const auto repeats = entry.repeats * (serving && device.is_cpu() ? 1 : 10);
+      const auto name = c10::str(entry.comparison, '/', entry.side, '/', device);
+      benchmark::RegisterBenchmark(name.c_str(), measure, entry, device, repeats, serving)
+          ->Iterations(repeats)->UseRealTime()->Unit(benchmark::kMillisecond);
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  benchmark::Initialize(&argc, argv);
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  const bool serving = words == std::vector<std::string>{"--serve"};
+  register_cases(serving);
+  if (serving) {
+    std::cout << nlohmann::json{{"libtorch", TORCH_VERSION}, {"torchloop", tl::version}, {"compiler", __VERSION__},
+                                {"threads", torch::get_num_threads()}, {"cuda", torch::cuda::is_available()}}
+              << '\n' << std::flush;
+    for (std::string name; std::getline(std::cin, name);) name == "forget" ? trials().clear() : answer(name);
+    trials().clear();
+  } else if (words.size() == 2 && words[0] == "--answer") {
+    answer(words[1]);
+  } else if (benchmark::ReportUnrecognizedArguments(argc, argv)) {
+    return 1;
+  } else {
+    benchmark::RunSpecifiedBenchmarks();
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,199 @@
+"""The same workloads in Python. It answers names on standard input, as `benchmarks --serve` does.
+
+Each starts from the weights and data that the C++ side has, by drawing them in the same order, so
+their losses can be compared.
+"""
+
+import functools
+import json
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Run = Callable[[int], Tensor]
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    batch: list[Tensor]
+    steps: int
+    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.mse_loss
+    lr: float = 1e-3
+    sgd: bool = False
+
+    def optimizer(self, fused: bool | None = None) -> torch.optim.Optimizer:
+        kind = torch.optim.SGD if self.sgd else torch.optim.Adam
+        return kind(self.model.parameters(), lr=self.lr, fused=fused)
+
+    def compute(self, model: Callable[..., Any], batch: list[Tensor]) -> Tensor:
+        output = model(*batch[:-1])
+        return self.loss(getattr(output, "sample", output), batch[-1])
+
+
+def kaiming(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.kaiming_normal_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def unet() -> Workload:
+    from diffusers import UNet2DModel
+
+    batch = [torch.randn(4, 3, 32, 32), torch.randint(1000, (4,)), torch.randn(4, 3, 32, 32)]
+    model = UNet2DModel(
+        layers_per_block=1,
+        block_out_channels=(32, 64),
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("UpBlock2D", "AttnUpBlock2D"),
+    )
+    torch.manual_seed(0)
+    for _, weight in sorted(model.named_parameters()):
+        nn.init.uniform_(weight, -0.1, 0.1)
+    return Workload(model, batch, 1)
+
+
+def workload(name: str) -> Workload:
+    torch.manual_seed(0)
+    classes = nn.functional.cross_entropy
+    if name == "tiny":
+        x = torch.randn(32, 2)
+        return Workload(nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 1)), [x, x.prod(1, True)], 200)
+    if name == "linreg":
+        x = torch.rand(1_000_000, 2) * 10 - 5
+        y = x @ torch.tensor([[2.0], [-3.0]]) + 10 + 2 * torch.randn(1_000_000, 1)
+        plane = nn.Linear(2, 1)
+        for weight in plane.parameters():
+            nn.init.uniform_(weight)
+        return Workload(plane, [x, y], 8, lr=0.01)
+    if name == "mlp":
+        layers = [part for sizes in [(784, 1000), (1000, 600), (600, 200)] for part in (kaiming(*sizes), nn.ReLU(inplace=True))]
+        model = nn.Sequential(*layers, kaiming(200, 10))
+        return Workload(model, [torch.rand(256, 784), torch.randint(10, (256,))], 4, classes, 0.01, sgd=True)
+    if name == "cnn":
+        layers = [part for sizes in [(3, 32), (32, 64)] for part in (nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))]
+        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4096, 512), nn.ReLU(), nn.Linear(512, 10))
+        return Workload(model, [torch.randn(64, 3, 32, 32), torch.randint(10, (64,))], 2, classes)
+    return unet()
+
+
+def loop(compute: Callable[[], Tensor], optimizer: Any, backward: Callable[[Tensor], Any]) -> Run:
+    def run(steps: int) -> Tensor:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = compute()
+            backward(loss)
+            optimizer.step()
+        return loss
+
+    return run
+
+
+def lightning_loop(work: Workload, device: str, mark: Callable[[int], None]) -> Run:
+    import lightning
+
+    class Module(lightning.LightningModule):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = work.model
+
+        def training_step(self, batch: list[Tensor], index: int) -> Tensor:
+            mark(index)
+            self.last = work.compute(self.model, batch)
+            return self.last
+
+        def on_train_epoch_end(self) -> None:
+            mark(-1)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return work.optimizer()
+
+    def run(steps: int) -> Tensor:
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        module = Module()
+        batches = torch.utils.data.DataLoader([work.batch] * steps, batch_size=None)
+        lightning.Trainer(accelerator=device, devices=1, max_epochs=1, **quiet).fit(module, batches)
+        return module.last
+
+    return run
+
+
+@functools.cache
+def prepared(name: str, side: str, device: str) -> tuple[Workload, Callable[[], Tensor], dict[str, Tensor]]:
+    """Kept between rounds, so that torch.compile compiles once."""
+    work = workload(name)
+    work.model.to(device)
+    work.batch = [tensor.to(device) for tensor in work.batch]
+    if side in ("tuned", "compile", "ddp") and work.batch[0].dim() == 4:
+        work.model.to(memory_format=torch.channels_last)
+        work.batch[0] = work.batch[0].to(memory_format=torch.channels_last)
+    model = work.model
+    if side == "ddp":
+        torch.distributed.init_process_group("gloo")
+        work.batch = [tensor.chunk(2)[torch.distributed.get_rank()] for tensor in work.batch]
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    compute = torch.compile(work.compute, dynamic=False) if side == "compile" else work.compute
+    start = {key: value.clone() for key, value in work.model.state_dict().items()}
+    return work, lambda: compute(model, work.batch), start
+
+
+def measure(case: str) -> dict[str, float]:
+    name, side, device = case.split("/")
+    work, compute, start = prepared(name, side, device)
+    work.model.load_state_dict(start)
+    steps = work.steps * (10 if device == "cuda" or side == "ddp" else 1)
+    warm_up = max(steps // 4, 6 if device == "cuda" else 1)
+    marks = []
+
+    def mark(index: int) -> None:
+        if index in (warm_up, -1):
+            torch.get_device_module(device).synchronize()
+            marks.append(time.perf_counter())
+
+    if side == "lightning":
+        loss = lightning_loop(work, device, mark)(warm_up + steps)
+    else:
+        optimizer, backward = work.optimizer(fused=side in ("tuned", "compile", "ddp") or None), Tensor.backward
+        if side == "accelerate":
+            from accelerate import Accelerator
+
+            accelerator = Accelerator(cpu=device == "cpu")
+            optimizer, backward = accelerator.prepare(optimizer), accelerator.backward
+        run = loop(compute, optimizer, backward)
+        run(warm_up)
+        mark(warm_up)
+        loss = run(steps)
+        mark(-1)
+    if side == "ddp":
+        loss = loss.detach() / 2
+        torch.distributed.all_reduce(loss)
+    return {"ms": 1000 * (marks[1] - marks[0]) / steps, "result": loss.item()}
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    answers, sys.stdout = sys.stdout, sys.stderr
+    if len(sys.argv) == 2:
+        answer = measure(sys.argv[1])
+        if torch.distributed.get_rank() == 0:
+            print(json.dumps(answer), file=answers)
+        torch.distributed.destroy_process_group()
+        return
+    print(json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate")}), file=answers, flush=True)
+    for line in sys.stdin:
+        if line.strip() != "forget":
+            print(json.dumps(measure(line.strip())), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

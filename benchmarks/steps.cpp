@@ -1,0 +1,156 @@
+// A training step on five workloads: the loop that a competent LibTorch user writes, and torchloop.
+
+#include <torch/torch.h>
+
+#include <torchloop/captured.hpp>
+#include <torchloop/torchloop.hpp>
+
+#include "benchmarks/cases.hpp"
+#include "examples/fashion_mnist/mlp.hpp"
+#include "examples/linear_regression/plane.hpp"
+#include "examples/simple_cnn/cnn.hpp"
+#include "examples/unet/unet.hpp"
+
+namespace bench {
+namespace {
+
+namespace tl = torchloop;
+namespace nn = torch::nn;
+using torch::Tensor;
+using Tensors = std::vector<Tensor>;
+
+/// A model and one batch: the model's inputs, and then the target.
+struct Workload {
+  nn::AnyModule model;
+  Tensors batch;
+  bool classifies = false;
+  bool sgd = false;
+  double lr = 1e-3;
+};
+
+/// Lets a Sequential, whose forward is a template, go where a plain module can.
+struct Layers : nn::Module {
+  explicit Layers(const nn::Sequential& given) : layers(register_module("layers", given)) {}
+  Tensor forward(const Tensor& x) { return layers->forward(x); }
+  nn::Sequential layers;
+};
+
+Workload workload(const std::string& name, const Setting& setting) {
+  torch::manual_seed(0);
+  const auto rows = [&](std::int64_t count) { return setting.small ? 2 : count; };
+  Workload made;
+  if (name == "tiny") {
+    const auto x = torch::randn({32, 2});
+    made = {nn::AnyModule(Layers(nn::Sequential{nn::Linear(2, 5), nn::ReLU(), nn::Linear(5, 1)})), {x, x.prod(1, true)}};
+  } else if (name == "linreg") {
+    const auto [x, y] = example::noisy_plane(rows(1'000'000));
+    made = {.model = nn::AnyModule(example::plane_model()), .batch = {x, y}, .lr = 0.01};
+  } else if (name == "mlp") {
+    made = {nn::AnyModule(Layers(example::mlp())), {torch::rand({rows(256), 784}), torch::randint(10, {rows(256)})}, true, true, 0.01};
+  } else if (name == "cnn") {
+    made = {nn::AnyModule(Layers(example::cnn())), {torch::randn({rows(64), 3, 32, 32}), torch::randint(10, {rows(64)})}, true};
+  } else {
+    const auto [images, timesteps, noise] = example::random_denoising(rows(4));
+    made = {nn::AnyModule(example::UNet()), {images, timesteps, noise}};
+    // By name, so that diffusers' model can be given the same weights.
+    const auto named = made.model.ptr()->named_parameters().pairs();
+    torch::manual_seed(0);
+    for (const auto& [key, weight] : std::map(named.begin(), named.end())) nn::init::uniform_(weight, -0.1, 0.1);
+  }
+  for (auto& tensor : made.batch) tensor = tensor.to(setting.device);
+  return made;
+}
+
+/// Calls the model on a batch, the same way on both sides.
+struct Net : nn::Module {
+  explicit Net(const nn::AnyModule& any) : module(register_module("module", any.ptr())) {}
+  Tensor forward(const Tensor& x, const Tensor& second) const {
+    if (auto* layers = module->as<Layers>()) return layers->forward(x);
+    if (auto* linear = module->as<nn::Linear>()) return linear->forward(x);
+    return module->as<example::UNet>()->forward(x, second);
+  }
+  std::shared_ptr<nn::Module> module;
+};
+
+std::shared_ptr<torch::optim::Optimizer> stock_optimizer(const Workload& work, const Tensors& parameters) {
+  if (work.sgd) return std::make_shared<torch::optim::SGD>(parameters, work.lr);
+  return std::make_shared<torch::optim::Adam>(parameters, work.lr);
+}
+
+Tensor stock_loss(bool classifies, const Tensor& output, const Tensor& target) {
+  return classifies ? torch::cross_entropy_loss(output, target) : torch::mse_loss(output, target);
+}
+
+Trial plain(const std::string& name, const Setting& setting) {
+  const auto work = workload(name, setting);
+  const auto net = std::make_shared<Net>(work.model);
+  net->to(setting.device);
+  const auto optimizer = stock_optimizer(work, net->parameters());
+  const auto last = std::make_shared<Tensor>();
+  return {[=](std::int64_t steps) {
+            for (std::int64_t step = 0; step < steps; ++step) {
+              optimizer->zero_grad();
+              *last = stock_loss(work.classifies, net->forward(work.batch[0], work.batch[1]), work.batch.back());
+              last->backward();
+              optimizer->step();
+            }
+          },
+          [=] { return last->item<double>(); }};
+}
+
+struct Levers {
+  /// torchloop's optimizer and loss, and not LibTorch's.
+  bool fused = true;
+  bool channels_last = true;
+  bool captured = false;
+};
+
+Trial ours(const std::string& name, const Setting& setting, Levers levers) {
+  auto work = workload(name, setting);
+  const tl::Runtime rt({.device = setting.device, .group = setting.group});
+  for (auto& tensor : work.batch) tensor = tensor.chunk(rt.size())[static_cast<std::size_t>(rt.rank())];
+  const auto net = rt.model("net", Net(work.model), {.channels_last = levers.channels_last && work.batch[0].dim() == 4});
+  const auto opt = !levers.fused ? rt.optimizer("opt", stock_optimizer(work, net->parameters()))
+                   : work.sgd    ? rt.optimizer<tl::SGD>("opt", net, {.lr = work.lr})
+                                 : rt.optimizer<tl::Adam>("opt", net, {.lr = work.lr});
+  const auto step = [=, classifies = work.classifies](tl::Step& context, const Tensors& batch) {
+    const auto output = net(batch[0], batch[1]);
+    const auto loss = !levers.fused ? stock_loss(classifies, output, batch.back())
+                      : classifies  ? tl::cross_entropy(output, batch.back())
+                                    : tl::mse(output, batch.back());
+    context.minimize(opt, loss);
+    context.mean("loss", loss);
+  };
+  const auto trainer = levers.captured ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
+                                       : std::make_shared<tl::Trainer<Tensors>>(rt, step);
+  const auto history = std::make_shared<tl::History>();
+  return {[=, batch = work.batch](std::int64_t steps) {
+            // The last step is an epoch of its own, so that its loss can be compared.
+            if (steps > 1) trainer->fit(std::vector(static_cast<std::size_t>(steps - 1), batch));
+            *history = trainer->fit(std::vector(1, batch));
+          },
+          [=] { return history->last("train/loss"); }};
+}
+
+}  // namespace
+
+std::vector<Case> step_cases() {
+  std::vector<Case> cases;
+  for (const auto& entry : std::vector<std::pair<std::string, std::int64_t>>{{"tiny", 200}, {"linreg", 8}, {"mlp", 4}, {"cnn", 2}, {"unet", 1}}) {
+    const auto& [name, steps] = entry;
+    const auto add = [&](const char* side, Levers levers, Tuning tuning) {
+      cases.push_back({entry.first, side, entry.second, [=](const Setting& setting) { return ours(entry.first, setting, levers); }, tuning});
+    };
+    cases.push_back({name, "plain", steps, [=](const Setting& setting) { return plain(entry.first, setting); }});
+    // Each side adds a lever to the one before.
+    add("untuned", {.fused = false, .channels_last = false}, Tuning::none);
+    add("fused", {.channels_last = false}, Tuning::none);
+    add("cache", {.channels_last = false}, Tuning::cache);
+    add("channels_last", {}, Tuning::cache);
+    add("torchloop", {}, Tuning::all);
+    add("captured", {.captured = true}, Tuning::all);
+  }
+  return cases;
+}
+
+}  // namespace bench

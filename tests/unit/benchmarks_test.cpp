@@ -1,0 +1,21 @@
+#include "benchmarks/cases.hpp"
+#include "tests/support/testing.hpp"
+
+namespace testing {
+
+TEST_CASE("every benchmark runs on an accelerator, and its sides agree", "[device]") {
+  auto cases = bench::step_cases();
+  std::ranges::move(bench::part_cases(), std::back_inserter(cases));
+  std::map<std::string, double> first_result;
+  for (const auto& entry : cases) {
+    if (entry.tuning == bench::Tuning::cache) continue;  // the same code as another side
+    CAPTURE(entry.comparison, entry.side);
+    const auto trial = entry.set_up({.device = accelerator(), .small = true});
+    trial.run(2);
+    const double result = trial.result();
+    CHECK(result > 0);
+    CHECK(result == Approx(first_result.try_emplace(entry.comparison, result).first->second).epsilon(0.01));
+  }
+}
+
+}  // namespace testing
