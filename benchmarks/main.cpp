@@ -40,7 +40,8 @@ std::map<std::string, bench::Trial>& trials() {
   return kept;
 }
 
-void measure(benchmark::State& state, const bench::Case& entry, torch::Device device, std::int64_t repeats, bool serving) {
+void measure(benchmark::State& state, const bench::Case& entry, torch::Device device,
+             std::int64_t repeats, bool serving) {
   if (!tune(entry.tuning)) {
     state.SkipWithError("this process is already tuned, which would be unfair");
     return;
@@ -89,7 +90,9 @@ void register_cases(bool serving) {
       const auto repeats = entry.repeats * (serving && device.is_cpu() ? 1 : 10);
       const auto name = c10::str(entry.comparison, '/', entry.side, '/', device);
       benchmark::RegisterBenchmark(name.c_str(), measure, entry, device, repeats, serving)
-          ->Iterations(repeats)->UseRealTime()->Unit(benchmark::kMillisecond);
+          ->Iterations(repeats)
+          ->UseRealTime()
+          ->Unit(benchmark::kMillisecond);
     }
   }
 }
@@ -102,10 +105,15 @@ int main(int argc, char** argv) try {
   const bool serving = words == std::vector<std::string>{"--serve"};
   register_cases(serving);
   if (serving) {
-    std::cout << nlohmann::json{{"libtorch", TORCH_VERSION}, {"torchloop", tl::version}, {"compiler", __VERSION__},
-                                {"threads", torch::get_num_threads()}, {"cuda", torch::cuda::is_available()}}
-              << '\n' << std::flush;
-    for (std::string name; std::getline(std::cin, name);) name == "forget" ? trials().clear() : answer(name);
+    std::cout << nlohmann::json{{"libtorch", TORCH_VERSION},
+                                {"torchloop", tl::version},
+                                {"compiler", __VERSION__},
+                                {"threads", torch::get_num_threads()},
+                                {"cuda", torch::cuda::is_available()}}
+              << '\n'
+              << std::flush;
+    for (std::string name; std::getline(std::cin, name);)
+      name == "forget" ? trials().clear() : answer(name);
     trials().clear();
   } else if (words.size() == 2 && words[0] == "--answer") {
     answer(words[1]);

@@ -2,13 +2,12 @@
 
 import atexit
 import json
-import signal
 import math
 import os
+import signal
 import statistics
 import subprocess
 import sys
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,13 @@ from typing import Any
 
 PEERS = ["eager", "tuned", "compile", "lightning", "accelerate"]
 PEERS_SCRIPT = str(Path(__file__).with_name("peers.py"))
-TUNING = {"cache": "cache", "channels_last": "cache", "torchloop": "all", "captured": "all"}
+TUNING = {
+    "cache": "cache",
+    "channels_last": "cache",
+    "torchloop": "all",
+    "captured": "all",
+    "no_autograd": "all",
+}
 STEPS = ["tiny", "linreg", "mlp", "cnn", "unet"]
 
 BURSTS = {"tiny": 12, "mlp": 12, "unet": 3, "loader": 2, "samples": 2, "checkpoint": 1}
@@ -48,7 +53,9 @@ class Server:
     """A process that answers each case's name with a line of JSON."""
 
     def __init__(self, command: list[str]) -> None:
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         self.about = self.read()
         self.process.send_signal(signal.SIGSTOP)
         atexit.register(self.close)
@@ -84,35 +91,77 @@ class Bench:
     rounds: int
     servers: dict[str, Server] = field(default_factory=dict)
     turns: dict[str, list[list[dict[str, Answer]]]] = field(default_factory=dict)
-    
 
     def server(self, kind: str) -> Server:
         if kind not in self.servers:
             python = kind == "python"
-            self.servers[kind] = Server([sys.executable, PEERS_SCRIPT] if python else [self.binary, "--serve"])
-        
+            self.servers[kind] = Server(
+                [sys.executable, PEERS_SCRIPT] if python else [self.binary, "--serve"]
+            )
+
         return self.servers[kind]
 
     def launch(self, name: str, side: str) -> Answer:
         """Runs a workload on one or two processes of one thread each."""
         ranks = "1" if side == "one_process" else "2"
-        command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1", "--mca", "btl", "self,sm", "-n", ranks, self.binary, "--answer", f"{name}/torchloop/{self.device}"]
+        command = [
+            "mpirun",
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "--mca",
+            "pml",
+            "ob1",
+            "--mca",
+            "btl",
+            "self,sm",
+            "-n",
+            ranks,
+            self.binary,
+            "--answer",
+            f"{name}/torchloop/{self.device}",
+        ]
         if side == "ddp":
-            command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks, PEERS_SCRIPT, f"{name}/ddp/{self.device}"]
-        done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE, check=True, timeout=300)
+            command = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr",
+                "127.0.0.1",
+                "--nproc-per-node",
+                ranks,
+                PEERS_SCRIPT,
+                f"{name}/ddp/{self.device}",
+            ]
+        done = subprocess.run(
+            command,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            check=True,
+            timeout=300,
+        )
         answer: Answer = json.loads(done.stdout)
         return answer
 
     def ask(self, name: str, side: str) -> Answer:
         if side in ("one_process", "two_ranks", "ddp"):
             return self.launch(name, side)
-        kind = "python" if side in PEERS else TUNING.get(side, "none") if name in [*STEPS, "limit_flops"] else "none"
+        kind = (
+            "python"
+            if side in PEERS
+            else TUNING.get(side, "none")
+            if name in [*STEPS, "limit_flops"]
+            else "none"
+        )
         return self.server(kind).ask(f"{name}/{side}/{self.device}")
 
     def alternate(self, name: str, sides: list[str]) -> None:
         """One round: short bursts of each side in turn, so that all meet the same noise."""
         bursts = 1 if "ddp" in sides else BURSTS.get(name, 6)
-        turns = [{side: self.ask(name, side) for side in (sides[::-1] if i % 2 else sides)} for i in range(bursts)]
+        turns = [
+            {side: self.ask(name, side) for side in (sides[::-1] if i % 2 else sides)}
+            for i in range(bursts)
+        ]
         require_agreement(name, turns[0])
         self.turns.setdefault(name, []).append(turns)
         for server in self.servers.values():
@@ -137,9 +186,14 @@ class Bench:
     def ms(self, name: str, side: str) -> float:
         return statistics.median(self.values(name, side, "ms"))
 
-    def compare(self, name: str, first: str, second: str, how: Callable[[float, float], float]) -> Estimate:
+    def compare(
+        self, name: str, first: str, second: str, how: Callable[[float, float], float]
+    ) -> Estimate:
         """Each round's median is one sample."""
-        rounds = [[how(turn[first]["ms"], turn[second]["ms"]) for turn in turns] for turns in self.turns[name]]
+        rounds = [
+            [how(turn[first]["ms"], turn[second]["ms"]) for turn in turns]
+            for turns in self.turns[name]
+        ]
         return Estimate.of([statistics.median(values) for values in rounds])
 
     def ratio(self, name: str, above: str, below: str) -> Estimate:

@@ -37,7 +37,8 @@ std::function<double()> norm_of(const nn::Sequential& net) {
 
 /// A file name that is removed with its last owner.
 std::shared_ptr<std::filesystem::path> scratch_file(const std::string& ending) {
-  const auto path = std::filesystem::temp_directory_path() / c10::str("torchloop-", getpid(), ending);
+  const auto path =
+      std::filesystem::temp_directory_path() / c10::str("torchloop-", getpid(), ending);
   return {new std::filesystem::path(path), [](const std::filesystem::path* owned) {
             std::filesystem::remove(*owned);
             delete owned;
@@ -48,7 +49,8 @@ template <class Optimizer, class Options>
 auto optimizer_trial(Options options) {
   return [options](const Setting& setting) {
     const auto net = mlp_on(setting);
-    for (const auto& parameter : net->parameters()) parameter.mutable_grad() = parameter.detach().sin();
+    for (const auto& parameter : net->parameters())
+      parameter.mutable_grad() = parameter.detach().sin();
     const auto optimizer = std::make_shared<Optimizer>(net->parameters(), options);
     return repeating([optimizer] { optimizer->step(); }, norm_of(net));
   };
@@ -57,7 +59,8 @@ auto optimizer_trial(Options options) {
 struct Pairs : torch::data::Dataset<Pairs> {
   explicit Pairs(tl::Batch given) : data(std::move(given)) {}
   torch::data::Example<> get(std::size_t index) override {
-    return {data.input[static_cast<std::int64_t>(index)], data.target[static_cast<std::int64_t>(index)]};
+    return {data.input[static_cast<std::int64_t>(index)],
+            data.target[static_cast<std::int64_t>(index)]};
   }
   std::optional<std::size_t> size() const override { return data.input.size(0); }
   tl::Batch data;
@@ -71,16 +74,25 @@ auto epoch_trial(bool stock, std::int64_t samples) {
     const auto seen = std::make_shared<double>();
     const auto result = [=] { return *seen / static_cast<double>(count); };
     if (stock) {
-      const std::shared_ptr loader = torch::data::make_data_loader(Pairs(data).map(torch::data::transforms::Stack<>()), 256);
-      return repeating([=] {
-        for (const auto& batch : *loader) *seen += static_cast<double>(batch.data.to(setting.device).size(0) + batch.target.to(setting.device).size(0));
-      }, result);
+      const std::shared_ptr loader =
+          torch::data::make_data_loader(Pairs(data).map(torch::data::transforms::Stack<>()), 256);
+      return repeating(
+          [=] {
+            for (const auto& batch : *loader)
+              *seen += static_cast<double>(batch.data.to(setting.device).size(0) +
+                                           batch.target.to(setting.device).size(0));
+          },
+          result);
     }
     const tl::Runtime rt({.device = setting.device, .group = setting.group});
-    const tl::Loader loader(tl::tensors(data.input, data.target), {.batch_size = 256, .shuffle = true});
-    return repeating([=] {
-      for (const auto& [input, target] : rt.batches(loader)) *seen += static_cast<double>(input.size(0) + target.size(0));
-    }, result);
+    const tl::Loader loader(tl::tensors(data.input, data.target),
+                            {.batch_size = 256, .shuffle = true});
+    return repeating(
+        [=] {
+          for (const auto& [input, target] : rt.batches(loader))
+            *seen += static_cast<double>(input.size(0) + target.size(0));
+        },
+        result);
   };
 }
 
@@ -89,24 +101,28 @@ auto total_trial(bool stock) {
   return [=](const Setting& setting) {
     const auto values = torch::ones({256}, setting.device);
     const auto totals = std::make_shared<std::pair<double, tl::Accumulator<1>>>();
-    return repeating([=] {
-      if (stock) totals->first += values.sum().item<double>();
-      else totals->second.add(values.sum());
-    }, [=] { return totals->first + totals->second[0]; });
+    return repeating(
+        [=] {
+          if (stock) totals->first += values.sum().item<double>();
+          else totals->second.add(values.sum());
+        },
+        [=] { return totals->first + totals->second[0]; });
   };
 }
 
 auto there_and_back_trial(bool stock) {
   return [=](const Setting& setting) {
     const auto net = mlp_on({torch::kCPU});
-    return repeating([=] {
-      if (stock) {
-        net.ptr()->to(setting.device);
-        net.ptr()->to(torch::kCPU);
-      } else {
-        const tl::DeviceGuard guard(setting.device, net);
-      }
-    }, norm_of(net));
+    return repeating(
+        [=] {
+          if (stock) {
+            net.ptr()->to(setting.device);
+            net.ptr()->to(torch::kCPU);
+          } else {
+            const tl::DeviceGuard guard(setting.device, net);
+          }
+        },
+        norm_of(net));
   };
 }
 
@@ -116,13 +132,15 @@ auto transfer_trial(bool stock) {
     const std::vector batches(8, torch::ones({setting.small ? 4 : 1024, 784}));
     const auto total = torch::zeros({}, setting.device);
     const tl::Runtime rt({.device = setting.device, .group = setting.group});
-    return repeating([=] {
-      if (stock) {
-        for (const auto& batch : batches) total.add_(batch.to(setting.device).mean());
-      } else {
-        for (const auto& batch : rt.batches(batches)) total.add_(batch.mean());
-      }
-    }, [=] { return total.item<double>(); });
+    return repeating(
+        [=] {
+          if (stock) {
+            for (const auto& batch : batches) total.add_(batch.to(setting.device).mean());
+          } else {
+            for (const auto& batch : rt.batches(batches)) total.add_(batch.mean());
+          }
+        },
+        [=] { return total.item<double>(); });
   };
 }
 
@@ -130,10 +148,16 @@ auto file_trial(bool stock, bool load) {
   return [=](const Setting& setting) {
     const auto net = mlp_on(setting);
     const auto file = scratch_file(".safetensors");
-    const auto save = [=] { stock ? torch::save(net, file->string()) : tl::save_weights(net, *file); };
+    const auto save = [=] {
+      stock ? torch::save(net, file->string()) : tl::save_weights(net, *file);
+    };
     save();
     if (!load) return repeating(save, norm_of(net));
-    return repeating([=, into = net]() mutable { stock ? torch::load(into, file->string()) : tl::load_weights(into, *file); }, norm_of(net));
+    return repeating(
+        [=, into = net]() mutable {
+          stock ? torch::load(into, file->string()) : tl::load_weights(into, *file);
+        },
+        norm_of(net));
   };
 }
 
@@ -143,20 +167,25 @@ auto checkpoint_trial(bool raw) {
     const std::int64_t elements = setting.small ? 10'000 : 2'500'000;
     const tl::Runtime rt({.device = setting.device, .group = setting.group});
     const auto net = rt.model("net", nn::Module());
-    for (int i = 0; i < 40; ++i) net->register_buffer(std::to_string(i), torch::rand({elements}, raw ? torch::kCPU : rt.device()));
+    for (int i = 0; i < 40; ++i)
+      net->register_buffer(std::to_string(i),
+                           torch::rand({elements}, raw ? torch::kCPU : rt.device()));
     const auto file = scratch_file(".checkpoint");
     const auto size = [=] { return static_cast<double>(std::filesystem::file_size(*file)); };
-    return repeating([=] {
-      std::filesystem::remove(*file);  // so that both sides write a new file
-      if (!raw) {
-        rt.save(*file);
-        return;
-      }
-      const int descriptor = open(file->c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600);
-      TORCH_CHECK(descriptor >= 0, "cannot write ", *file);
-      for (const auto& buffer : net->buffers()) TORCH_CHECK(write(descriptor, buffer.data_ptr(), buffer.nbytes()) == 4 * elements);
-      TORCH_CHECK(fsync(descriptor) == 0 && close(descriptor) == 0);
-    }, size);
+    return repeating(
+        [=] {
+          std::filesystem::remove(*file);  // so that both sides write a new file
+          if (!raw) {
+            rt.save(*file);
+            return;
+          }
+          const int descriptor = open(file->c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600);
+          TORCH_CHECK(descriptor >= 0, "cannot write ", *file);
+          for (const auto& buffer : net->buffers())
+            TORCH_CHECK(write(descriptor, buffer.data_ptr(), buffer.nbytes()) == 4 * elements);
+          TORCH_CHECK(fsync(descriptor) == 0 && close(descriptor) == 0);
+        },
+        size);
   };
 }
 
@@ -165,16 +194,20 @@ auto growth_trial(int tensors, std::int64_t updates) {
   return [=](const Setting& setting) {
     const tl::Runtime rt({.device = setting.device, .group = setting.group});
     const auto net = rt.model("net", nn::Module());
-    for (int i = 0; i < tensors; ++i) net->register_parameter(std::to_string(i), torch::ones({16}, rt.device()));
+    for (int i = 0; i < tensors; ++i)
+      net->register_parameter(std::to_string(i), torch::ones({16}, rt.device()));
     const auto opt = rt.optimizer<tl::Adam>("opt", net);
     const auto count = setting.small ? updates / 10 : updates;
     const tl::Loader data(tl::tensors<Tensor>(torch::ones({count})), {});
-    const auto trainer = std::make_shared<tl::Trainer<Tensor>>(rt, [opt, parameters = net->parameters()](tl::Step& step, const Tensor&) {
-      const auto loss = torch::cat(parameters).square().sum();
-      step.minimize(opt, loss);
-      step.mean("loss", loss);
-    });
-    return repeating([=] { trainer->fit(data); }, [=] { return static_cast<double>(opt.updates()) / static_cast<double>(count); });
+    const auto trainer = std::make_shared<tl::Trainer<Tensor>>(
+        rt, [opt, parameters = net->parameters()](tl::Step& step, const Tensor&) {
+          const auto loss = torch::cat(parameters).square().sum();
+          step.minimize(opt, loss);
+          step.mean("loss", loss);
+        });
+    return repeating(
+        [=] { trainer->fit(data); },
+        [=] { return static_cast<double>(opt.updates()) / static_cast<double>(count); });
   };
 }
 
@@ -182,7 +215,8 @@ auto growth_trial(int tensors, std::int64_t updates) {
 Trial product_trial(const Setting& setting) {
   const auto matrix = torch::ones({setting.small ? 10 : 1000, 1000}, setting.device);
   const auto product = std::make_shared<Tensor>();
-  return repeating([=] { *product = matrix.mm(matrix.t()); }, [=] { return product->max().item<double>(); });
+  return repeating([=] { *product = matrix.mm(matrix.t()); },
+                   [=] { return product->max().item<double>(); });
 }
 
 Trial copy_trial(const Setting& setting) {
@@ -195,14 +229,20 @@ Trial copy_trial(const Setting& setting) {
 
 std::vector<Case> part_cases() {
   namespace optim = torch::optim;
-  std::vector<Case> cases{{"limit_flops", "plain", 3, product_trial}, {"limit_flops", "torchloop", 3, product_trial, Tuning::all}, {"limit_memory", "plain", 3, copy_trial}};
-  const auto compare = [&](const char* name, std::int64_t repeats, const auto& stock, const auto& own) {
+  std::vector<Case> cases{{"limit_flops", "plain", 3, product_trial},
+                          {"limit_flops", "torchloop", 3, product_trial, Tuning::all},
+                          {"limit_memory", "plain", 3, copy_trial}};
+  const auto compare = [&](const char* name, std::int64_t repeats, const auto& stock,
+                           const auto& own) {
     cases.push_back({name, "plain", repeats, stock});
     cases.push_back({name, "torchloop", repeats, own});
   };
-  compare("sgd", 40, optimizer_trial<optim::SGD>(optim::SGDOptions(1e-4).momentum(0.9)), optimizer_trial<tl::SGD>(tl::SGDOptions{.lr = 1e-4, .momentum = 0.9}));
-  compare("adam", 8, optimizer_trial<optim::Adam>(optim::AdamOptions()), optimizer_trial<tl::Adam>(tl::AdamOptions()));
-  compare("adamw", 8, optimizer_trial<optim::AdamW>(optim::AdamWOptions()), optimizer_trial<tl::AdamW>(tl::AdamWOptions()));
+  compare("sgd", 40, optimizer_trial<optim::SGD>(optim::SGDOptions(1e-4).momentum(0.9)),
+          optimizer_trial<tl::SGD>(tl::SGDOptions{.lr = 1e-4, .momentum = 0.9}));
+  compare("adam", 8, optimizer_trial<optim::Adam>(optim::AdamOptions()),
+          optimizer_trial<tl::Adam>(tl::AdamOptions()));
+  compare("adamw", 8, optimizer_trial<optim::AdamW>(optim::AdamWOptions()),
+          optimizer_trial<tl::AdamW>(tl::AdamWOptions()));
   compare("loader", 1, epoch_trial(true, 60'000), epoch_trial(false, 60'000));
   compare("accumulator", 4000, total_trial(true), total_trial(false));
   compare("device_guard", 200, there_and_back_trial(true), there_and_back_trial(false));
@@ -211,7 +251,8 @@ std::vector<Case> part_cases() {
   compare("load_weights", 20, file_trial(true, true), file_trial(false, true));
   compare("checkpoint", 1, checkpoint_trial(true), checkpoint_trial(false));
 
-  const auto grow = [&](const char* name, std::int64_t repeats, const auto& once, const auto& tenfold) {
+  const auto grow = [&](const char* name, std::int64_t repeats, const auto& once,
+                        const auto& tenfold) {
     cases.push_back({name, "once", repeats, once});
     cases.push_back({name, "tenfold", repeats, tenfold});
   };

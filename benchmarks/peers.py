@@ -67,7 +67,9 @@ def workload(name: str) -> Workload:
     classes = nn.functional.cross_entropy
     if name == "tiny":
         x = torch.randn(32, 2)
-        return Workload(nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 1)), [x, x.prod(1, True)], 200)
+        return Workload(
+            nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 1)), [x, x.prod(1, True)], 200
+        )
     if name == "linreg":
         x = torch.rand(1_000_000, 2) * 10 - 5
         y = x @ torch.tensor([[2.0], [-3.0]]) + 10 + 2 * torch.randn(1_000_000, 1)
@@ -76,12 +78,24 @@ def workload(name: str) -> Workload:
             nn.init.uniform_(weight)
         return Workload(plane, [x, y], 8, lr=0.01)
     if name == "mlp":
-        layers = [part for sizes in [(784, 1000), (1000, 600), (600, 200)] for part in (kaiming(*sizes), nn.ReLU(inplace=True))]
+        layers = [
+            part
+            for sizes in [(784, 1000), (1000, 600), (600, 200)]
+            for part in (kaiming(*sizes), nn.ReLU(inplace=True))
+        ]
         model = nn.Sequential(*layers, kaiming(200, 10))
-        return Workload(model, [torch.rand(256, 784), torch.randint(10, (256,))], 4, classes, 0.01, sgd=True)
+        return Workload(
+            model, [torch.rand(256, 784), torch.randint(10, (256,))], 4, classes, 0.01, sgd=True
+        )
     if name == "cnn":
-        layers = [part for sizes in [(3, 32), (32, 64)] for part in (nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))]
-        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4096, 512), nn.ReLU(), nn.Linear(512, 10))
+        layers = [
+            part
+            for sizes in [(3, 32), (32, 64)]
+            for part in (nn.Conv2d(*sizes, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+        ]
+        model = nn.Sequential(
+            *layers, nn.Flatten(), nn.Linear(4096, 512), nn.ReLU(), nn.Linear(512, 10)
+        )
         return Workload(model, [torch.randn(64, 3, 32, 32), torch.randint(10, (64,))], 2, classes)
     return unet()
 
@@ -119,7 +133,9 @@ def lightning_loop(work: Workload, device: str, mark: Callable[[int], None]) -> 
 
     def run(steps: int) -> Tensor:
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        quiet = dict.fromkeys(
+            ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+        )
         module = Module()
         batches = torch.utils.data.DataLoader([work.batch] * steps, batch_size=None)
         lightning.Trainer(accelerator=device, devices=1, max_epochs=1, **quiet).fit(module, batches)
@@ -129,7 +145,9 @@ def lightning_loop(work: Workload, device: str, mark: Callable[[int], None]) -> 
 
 
 @functools.cache
-def prepared(name: str, side: str, device: str) -> tuple[Workload, Callable[[], Tensor], dict[str, Tensor]]:
+def prepared(
+    name: str, side: str, device: str
+) -> tuple[Workload, Callable[[], Tensor], dict[str, Tensor]]:
     """Kept between rounds, so that torch.compile compiles once."""
     work = workload(name)
     work.model.to(device)
@@ -163,7 +181,10 @@ def measure(case: str) -> dict[str, float]:
     if side == "lightning":
         loss = lightning_loop(work, device, mark)(warm_up + steps)
     else:
-        optimizer, backward = work.optimizer(fused=side in ("tuned", "compile", "ddp") or None), Tensor.backward
+        optimizer, backward = (
+            work.optimizer(fused=side in ("tuned", "compile", "ddp") or None),
+            Tensor.backward,
+        )
         if side == "accelerate":
             from accelerate import Accelerator
 
@@ -189,7 +210,11 @@ def main() -> None:
             print(json.dumps(answer), file=answers)
         torch.distributed.destroy_process_group()
         return
-    print(json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate")}), file=answers, flush=True)
+    print(
+        json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate")}),
+        file=answers,
+        flush=True,
+    )
     for line in sys.stdin:
         if line.strip() != "forget":
             print(json.dumps(measure(line.strip())), file=answers, flush=True)

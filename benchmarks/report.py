@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import platform
-
 from pathlib import Path
 
 from measure import PEERS, STEPS, Bench
@@ -23,7 +22,11 @@ Row = list[str]
 def table(heading: Row, rows: list[Row]) -> None:
     widths = [max(len(row[i]) for row in [heading, *rows]) for i in range(len(heading))]
     for row in [heading, ["-" * width for width in widths], *rows]:
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+        print(
+            "| "
+            + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+            + " |"
+        )
     print()
 
 
@@ -31,32 +34,57 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.ranks:
         return {name: ["one_process", "two_ranks", "ddp"] for name in ("mlp", "cnn")}
     if flags.levers:
-        return {name: ["plain", *LEVERS] for name in STEPS}
+        return {name: ["plain", *LEVERS] + ["no_autograd"] * (name == "tiny") for name in STEPS}
+    if flags.steps:
+        return {name: ["plain", "torchloop", "captured"] for name in STEPS}
     if flags.peers:
         return {name: ["plain", "torchloop", *PEERS] for name in STEPS}
     plan = {name: ["plain", "torchloop"] for name in STEPS + PARTS}
     for name in STEPS:
-        plan[name] = ["untuned"] * (name in ("tiny", "mlp")) + plan[name] + ["captured"] * (flags.device == "cuda")
-    return plan | {name: ["once", "tenfold"] for name in GROWTH} | {"limit_flops": ["plain", "torchloop"], "limit_memory": ["plain"]}
+        plan[name] = (
+            ["untuned"] * (name in ("tiny", "mlp"))
+            + plan[name]
+            + ["captured"] * (flags.device == "cuda")
+        )
+    return (
+        plan
+        | {name: ["once", "tenfold"] for name in GROWTH}
+        | {"limit_flops": ["plain", "torchloop"], "limit_memory": ["plain"]}
+    )
 
 
 def comparison_row(bench: Bench, name: str, baseline: str, ours: str) -> Row:
     extra = max(0, *bench.values(name, ours, "extra_mb"))
     times = [f"{bench.ms(name, side):.4g}" for side in (baseline, ours)]
-    return [f"{name}: {baseline} / {ours}", *times, str(bench.ratio(name, baseline, ours)), f"{extra:.0f}"]
+    return [
+        f"{name}: {baseline} / {ours}",
+        *times,
+        str(bench.ratio(name, baseline, ours)),
+        f"{extra:.0f}",
+    ]
 
 
 def print_comparisons(bench: Bench) -> None:
     rows = []
     for name in bench.turns:
-        for pair in [("plain", "torchloop"), ("plain", "captured"), ("tenfold", "once"), ("one_process", "two_ranks"), ("ddp", "two_ranks")]:
+        for pair in [
+            ("plain", "torchloop"),
+            ("plain", "captured"),
+            ("torchloop", "no_autograd"),
+            ("tenfold", "once"),
+            ("one_process", "two_ranks"),
+            ("ddp", "two_ranks"),
+        ]:
             if set(pair) <= bench.sides(name):
                 rows.append(comparison_row(bench, name, *pair))
     table(["comparison", "first, ms", "second, ms", "ratio", "second's extra MB"], rows)
 
 
 def print_ratios_to(bench: Bench, ratios: dict[str, tuple[str, str]]) -> None:
-    table(["workload", *ratios], [[name, *(str(bench.ratio(name, *pair)) for pair in ratios.values())] for name in STEPS])
+    table(
+        ["workload", *ratios],
+        [[name, *(str(bench.ratio(name, *pair)) for pair in ratios.values())] for name in STEPS],
+    )
 
 
 def print_overhead_and_limits(bench: Bench) -> None:
@@ -65,15 +93,25 @@ def print_overhead_and_limits(bench: Bench) -> None:
     print(f"An untuned Trainer adds {tiny} microseconds a step to tiny, and {mlp} percent to mlp.")
     gflops = 2000 / min(bench.ms("limit_flops", side) for side in ("plain", "torchloop"))
     gigabytes = 200 / bench.ms("limit_memory", "plain")
-    shares = {name: 1000 * work / bench.ms(name, "torchloop") / gflops for name, work in GFLOP.items()}
+    shares = {
+        name: 1000 * work / bench.ms(name, "torchloop") / gflops for name, work in GFLOP.items()
+    }
     shares["linreg"] = LINREG_MB / bench.ms("linreg", "torchloop") / gigabytes
     reached = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
-    print(f"A large product runs at {gflops:.0f} GFLOP/s, and a copy at {gigabytes:.0f} GB/s. Reached: {reached}.")
+    print(
+        f"A large product runs at {gflops:.0f} GFLOP/s, and a copy at {gigabytes:.0f} GB/s. Reached: {reached}."
+    )
 
 
 def machine(bench: Bench) -> str:
-    names = [line.partition(":")[2].strip() for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    about = bench.server("none").about | (bench.servers["python"].about if "python" in bench.servers else {})
+    names = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if line.startswith("model name")
+    ]
+    about = bench.server("none").about | (
+        bench.servers["python"].about if "python" in bench.servers else {}
+    )
     facts = ", ".join(f"{key} {value}" for key, value in about.items())
     return f"{bench.device} on {names[0] if names else platform.machine()}, {os.cpu_count()} cores; {facts}"
 
@@ -82,11 +120,22 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("binary", help=argparse.SUPPRESS)
     kind = parser.add_mutually_exclusive_group()
-    kind.add_argument("--peers", action="store_true", help="the steps, also against Python's frameworks")
+    kind.add_argument(
+        "--peers", action="store_true", help="the steps, also against Python's frameworks"
+    )
+    kind.add_argument("--steps", action="store_true", help="the steps alone, also captured")
     kind.add_argument("--levers", action="store_true", help="the steps, adding one lever at a time")
-    kind.add_argument("--ranks", action="store_true", help="two processes against one, and against DDP")
+    kind.add_argument(
+        "--ranks", action="store_true", help="two processes against one, and against DDP"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, choices=range(1, 1000), metavar="N", help="fewer is faster and less sure")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        choices=range(1, 1000),
+        metavar="N",
+        help="fewer is faster and less sure",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the times here")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="with --peers, draw the result")
     flags = parser.parse_args()
@@ -97,20 +146,29 @@ def main() -> None:
     if flags.device == "cuda" and not bench.server("none").about["cuda"]:
         parser.error("there is no GPU here")
     bench.run(plan_for(flags))
-    print(f"{machine(bench)}.\nMedians of {bench.rounds} alternating rounds, with half their 95% interval.\n")
+    print(
+        f"{machine(bench)}.\nMedians of {bench.rounds} alternating rounds, with half their 95% interval.\n"
+    )
     print_comparisons(bench)
     if flags.peers:
         print_ratios_to(bench, {f"{peer} / torchloop": (peer, "torchloop") for peer in PEERS})
     elif flags.levers:
         print_ratios_to(bench, {f"plain / {lever}": ("plain", lever) for lever in LEVERS})
-    elif not flags.ranks:
+    elif not flags.ranks and not flags.steps:
         print_overhead_and_limits(bench)
 
-    times = {name: {f"{side}_ms": bench.ms(name, side) for side in sorted(bench.sides(name))} for name in bench.turns}
+    times = {
+        name: {f"{side}_ms": bench.ms(name, side) for side in sorted(bench.sides(name))}
+        for name in bench.turns
+    }
     if flags.json:
         workloads = {name: times[name] for name in times if name in STEPS}
         parts = {name: times[name] for name in times if name not in STEPS}
-        flags.json.write_text(json.dumps({"machine": machine(bench), "workloads": workloads, "parts": parts}, indent=2))
+        flags.json.write_text(
+            json.dumps(
+                {"machine": machine(bench), "workloads": workloads, "parts": parts}, indent=2
+            )
+        )
     if flags.chart:
         from chart import draw
 

@@ -41,21 +41,29 @@ Workload workload(const std::string& name, const Setting& setting) {
   Workload made;
   if (name == "tiny") {
     const auto x = torch::randn({32, 2});
-    made = {nn::AnyModule(Layers(nn::Sequential{nn::Linear(2, 5), nn::ReLU(), nn::Linear(5, 1)})), {x, x.prod(1, true)}};
+    made = {nn::AnyModule(Layers(nn::Sequential{nn::Linear(2, 5), nn::ReLU(), nn::Linear(5, 1)})),
+            {x, x.prod(1, true)}};
   } else if (name == "linreg") {
     const auto [x, y] = example::noisy_plane(rows(1'000'000));
     made = {.model = nn::AnyModule(example::plane_model()), .batch = {x, y}, .lr = 0.01};
   } else if (name == "mlp") {
-    made = {nn::AnyModule(Layers(example::mlp())), {torch::rand({rows(256), 784}), torch::randint(10, {rows(256)})}, true, true, 0.01};
+    made = {nn::AnyModule(Layers(example::mlp())),
+            {torch::rand({rows(256), 784}), torch::randint(10, {rows(256)})},
+            true,
+            true,
+            0.01};
   } else if (name == "cnn") {
-    made = {nn::AnyModule(Layers(example::cnn())), {torch::randn({rows(64), 3, 32, 32}), torch::randint(10, {rows(64)})}, true};
+    made = {nn::AnyModule(Layers(example::cnn())),
+            {torch::randn({rows(64), 3, 32, 32}), torch::randint(10, {rows(64)})},
+            true};
   } else {
     const auto [images, timesteps, noise] = example::random_denoising(rows(4));
     made = {nn::AnyModule(example::UNet()), {images, timesteps, noise}};
     // By name, so that diffusers' model can be given the same weights.
     const auto named = made.model.ptr()->named_parameters().pairs();
     torch::manual_seed(0);
-    for (const auto& [key, weight] : std::map(named.begin(), named.end())) nn::init::uniform_(weight, -0.1, 0.1);
+    for (const auto& [key, weight] : std::map(named.begin(), named.end()))
+      nn::init::uniform_(weight, -0.1, 0.1);
   }
   for (auto& tensor : made.batch) tensor = tensor.to(setting.device);
   return made;
@@ -72,7 +80,8 @@ struct Net : nn::Module {
   std::shared_ptr<nn::Module> module;
 };
 
-std::shared_ptr<torch::optim::Optimizer> stock_optimizer(const Workload& work, const Tensors& parameters) {
+std::shared_ptr<torch::optim::Optimizer> stock_optimizer(const Workload& work,
+                                                         const Tensors& parameters) {
   if (work.sgd) return std::make_shared<torch::optim::SGD>(parameters, work.lr);
   return std::make_shared<torch::optim::Adam>(parameters, work.lr);
 }
@@ -90,8 +99,36 @@ Trial plain(const std::string& name, const Setting& setting) {
   return {[=](std::int64_t steps) {
             for (std::int64_t step = 0; step < steps; ++step) {
               optimizer->zero_grad();
-              *last = stock_loss(work.classifies, net->forward(work.batch[0], work.batch[1]), work.batch.back());
+              *last = stock_loss(work.classifies, net->forward(work.batch[0], work.batch[1]),
+                                 work.batch.back());
               last->backward();
+              optimizer->step();
+            }
+          },
+          [=] { return last->item<double>(); }};
+}
+
+/// The operations of `tiny` with no autograd and no loop around them: the least that replaying a
+/// recorded step through the dispatcher could cost on a CPU.
+Trial tiny_without_autograd(const Setting& setting) {
+  const auto work = workload("tiny", setting);
+  work.model.ptr()->to(setting.device);
+  const auto weights = work.model.ptr()->parameters();
+  const auto optimizer = std::make_shared<tl::Adam>(weights);
+  const auto last = std::make_shared<Tensor>();
+  return {[=, x = work.batch[0], y = work.batch[1],
+           one = torch::ones({}, setting.device)](std::int64_t steps) {
+            const at::AutoDispatchBelowADInplaceOrView no_autograd;
+            for (std::int64_t step = 0; step < steps; ++step) {
+              const auto hidden = torch::addmm(weights[1], x, weights[0].t()).relu();
+              const auto output = torch::addmm(weights[3], hidden, weights[2].t());
+              *last = torch::mse_loss(output, y);
+              const auto late = torch::mse_loss_backward(one, output, y, at::Reduction::Mean);
+              const auto early = torch::threshold_backward(late.mm(weights[2]), hidden, 0);
+              const Tensors gradients{early.t().mm(x), early.sum(0), late.t().mm(hidden),
+                                      late.sum(0)};
+              for (std::size_t i = 0; i < weights.size(); ++i)
+                weights[i].mutable_grad() = gradients[i];
               optimizer->step();
             }
           },
@@ -108,8 +145,10 @@ struct Levers {
 Trial ours(const std::string& name, const Setting& setting, Levers levers) {
   auto work = workload(name, setting);
   const tl::Runtime rt({.device = setting.device, .group = setting.group});
-  for (auto& tensor : work.batch) tensor = tensor.chunk(rt.size())[static_cast<std::size_t>(rt.rank())];
-  const auto net = rt.model("net", Net(work.model), {.channels_last = levers.channels_last && work.batch[0].dim() == 4});
+  for (auto& tensor : work.batch)
+    tensor = tensor.chunk(rt.size())[static_cast<std::size_t>(rt.rank())];
+  const auto net = rt.model("net", Net(work.model),
+                            {.channels_last = levers.channels_last && work.batch[0].dim() == 4});
   const auto opt = !levers.fused ? rt.optimizer("opt", stock_optimizer(work, net->parameters()))
                    : work.sgd    ? rt.optimizer<tl::SGD>("opt", net, {.lr = work.lr})
                                  : rt.optimizer<tl::Adam>("opt", net, {.lr = work.lr});
@@ -121,8 +160,9 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
     context.minimize(opt, loss);
     context.mean("loss", loss);
   };
-  const auto trainer = levers.captured ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
-                                       : std::make_shared<tl::Trainer<Tensors>>(rt, step);
+  const auto trainer = levers.captured
+                           ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
+                           : std::make_shared<tl::Trainer<Tensors>>(rt, step);
   const auto history = std::make_shared<tl::History>();
   return {[=, batch = work.batch](std::int64_t steps) {
             // The last step is an epoch of its own, so that its loss can be compared.
@@ -136,12 +176,16 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
 
 std::vector<Case> step_cases() {
   std::vector<Case> cases;
-  for (const auto& entry : std::vector<std::pair<std::string, std::int64_t>>{{"tiny", 200}, {"linreg", 8}, {"mlp", 4}, {"cnn", 2}, {"unet", 1}}) {
+  for (const auto& entry : std::vector<std::pair<std::string, std::int64_t>>{
+           {"tiny", 200}, {"linreg", 8}, {"mlp", 4}, {"cnn", 2}, {"unet", 1}}) {
     const auto& [name, steps] = entry;
     const auto add = [&](const char* side, Levers levers, Tuning tuning) {
-      cases.push_back({entry.first, side, entry.second, [=](const Setting& setting) { return ours(entry.first, setting, levers); }, tuning});
+      cases.push_back({entry.first, side, entry.second,
+                       [=](const Setting& setting) { return ours(entry.first, setting, levers); },
+                       tuning});
     };
-    cases.push_back({name, "plain", steps, [=](const Setting& setting) { return plain(entry.first, setting); }});
+    cases.push_back({name, "plain", steps,
+                     [=](const Setting& setting) { return plain(entry.first, setting); }});
     // Each side adds a lever to the one before.
     add("untuned", {.fused = false, .channels_last = false}, Tuning::none);
     add("fused", {.channels_last = false}, Tuning::none);
@@ -150,6 +194,7 @@ std::vector<Case> step_cases() {
     add("torchloop", {}, Tuning::all);
     add("captured", {.captured = true}, Tuning::all);
   }
+  cases.push_back({"tiny", "no_autograd", 200, tiny_without_autograd, Tuning::all});
   return cases;
 }
 

@@ -114,12 +114,14 @@ jobs() {
   echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((fit < 1 ? 1 : fit < cores ? fit : cores))}"
 }
 
-# configure PRESET [OPTION...]: starts afresh when the libraries are others than last time.
+# configure PRESET [OPTION...]: starts afresh when the tools or libraries are others than last time.
 configure() {
-  local build=$root/build/$1 fresh=()
-  [[ $(cat "$build/prefixes" 2>/dev/null) == "$CMAKE_PREFIX_PATH" ]] || fresh=(--fresh)
-  cmake -S "$root" --preset "$@" "${fresh[@]}" --log-level=WARNING >/dev/null
-  echo "$CMAKE_PREFIX_PATH" >"$build/prefixes"
+  local build=$root/build/$1 fresh=() extra
+  local setting="$CMAKE_PREFIX_PATH ${CXX:-} ${TORCHLOOP_CMAKE_FLAGS:-}"
+  read -ra extra <<<"${TORCHLOOP_CMAKE_FLAGS:-}"
+  [[ $(cat "$build/setting" 2>/dev/null) == "$setting" ]] || fresh=(--fresh)
+  cmake -S "$root" --preset "$@" "${extra[@]}" "${fresh[@]}" --log-level=WARNING >/dev/null
+  echo "$setting" >"$build/setting"
 }
 
 # build PRESET [TARGET...]

@@ -1,10 +1,19 @@
 torchloop_require(Catch2)
 
 
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  add_subdirectory(fuzz)
+endif()
+
 # The tests spend their time in LibTorch, so optimizing them only slows the build.
 # Clang would refuse the precompiled header at another level.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Og>)
 add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+file(CONFIGURE OUTPUT first_unit.cpp CONTENT
+     "#define FIRST_UNIT\n#include \"tests/support/everything.cpp\"\n")
+add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/first_unit.cpp)
+torchloop_program(two_units)
 
 add_library(test_support OBJECT support/main.cpp support/simulated.cpp)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)

@@ -13,7 +13,8 @@ namespace {
 
 class Reader {
  public:
-  explicit Reader(const std::filesystem::path& path) : path_(path), file_(gzopen(path.c_str(), "rb"), &gzclose) {
+  explicit Reader(const std::filesystem::path& path)
+      : path_(path), file_(gzopen(path.c_str(), "rb"), &gzclose) {
     if (!file_) fail(std::generic_category().message(errno));
   }
 

@@ -76,9 +76,10 @@ std::vector<std::shared_ptr<tl::Callback>> Job::callbacks() {
   meter_ = std::make_shared<Meter>();
   if (out.empty()) return {meter_};
   return {meter_,
-          std::make_shared<tl::Checkpointing>(
-              tl::CheckpointingOptions{.directory = out, .every_updates = save_every, .resume = true}),
-          std::make_shared<tl::StopOnSignal>(), std::make_shared<tl::StopOnNonFinite>(),
+          std::make_shared<tl::Checkpointing>(tl::CheckpointingOptions{
+              .directory = out, .every_updates = save_every, .resume = true}),
+          std::make_shared<tl::StopOnSignal>(),
+          std::make_shared<tl::StopOnNonFinite>(),
           std::make_shared<tl::CsvLog>(out / "metrics.csv"),
           std::make_shared<tl::TensorBoardLog>(out / "tensorboard")};
 }
@@ -87,10 +88,12 @@ bool Job::finish(const tl::History& history, const torch::nn::Module& model) {
   for (const auto& name : history.names()) results["metrics"][name] = history.series(name);
   if (meter_->seconds > 0) {
     results["seconds"] = meter_->seconds;
-    print() << meter_->samples << " samples in " << std::round(meter_->seconds * 100) / 100 << " s, "
-            << std::llround(static_cast<double>(meter_->samples) / meter_->seconds) << " samples/s\n";
+    print() << meter_->samples << " samples in " << std::round(meter_->seconds * 100) / 100
+            << " s, " << std::llround(static_cast<double>(meter_->samples) / meter_->seconds)
+            << " samples/s\n";
   }
-  if (history.stopped_by().starts_with("StopOnNonFinite")) throw std::runtime_error(history.stopped_by());
+  if (history.stopped_by().starts_with("StopOnNonFinite"))
+    throw std::runtime_error(history.stopped_by());
   if (!history.stopped_by().empty()) {
     print() << "saved; the same command goes on from here\n";
     return false;

@@ -37,7 +37,8 @@ Hardware hardware_of(torch::Device device) {
 
 std::vector<std::string> precisions_of(torch::Device device) {
   std::vector<std::string> names{"fp32"};
-  for (const auto& [precision, name] : {std::pair{tl::Precision::bf16, "bf16"}, {tl::Precision::fp16, "fp16"}}) {
+  for (const auto& [precision, name] :
+       {std::pair{tl::Precision::bf16, "bf16"}, {tl::Precision::fp16, "fp16"}}) {
     try {
       const tl::Runtime rt({.device = device, .precision = precision, .group = tl::alone()});
       const bool emulated = rt.describe().find("emulated") != std::string::npos;
@@ -54,8 +55,9 @@ void there_and_back(std::ostream& out, torch::Device device) {
   torch::nn::Linear model(4, 3);
   torch::nn::CrossEntropyLoss loss(torch::nn::CrossEntropyLossOptions().weight(torch::ones(3)));
   const auto show = [&](const char* when) {
-    out << "  " << when << ": tensor on " << input.device() << ", model on " << model->weight.device()
-        << ", the loss's class weights on " << loss->weight.device() << '\n';
+    out << "  " << when << ": tensor on " << input.device() << ", model on "
+        << model->weight.device() << ", the loss's class weights on " << loss->weight.device()
+        << '\n';
   };
   out << "with tl::DeviceGuard(\"" << device << "\", tensor, model, loss):\n";
   show("before");
@@ -77,16 +79,18 @@ int main(int argc, char** argv) {
     for (const auto device : tl::devices()) {
       const auto [name, bytes] = hardware_of(device);
       const auto precisions = precisions_of(device);
-      job.results["devices"][device.str()] = {{"name", name}, {"memory", bytes}, {"precisions", precisions}};
+      job.results["devices"][device.str()] = {
+          {"name", name}, {"memory", bytes}, {"precisions", precisions}};
       job.print() << device << ": " << name << ", "
-                  << (bytes > 0 ? c10::str(std::round(bytes / 1e8) / 10, " GB") : "memory unknown") << ", "
-                  << c10::Join(", ", precisions) << '\n';
+                  << (bytes > 0 ? c10::str(std::round(bytes / 1e8) / 10, " GB") : "memory unknown")
+                  << ", " << c10::Join(", ", precisions) << '\n';
     }
     job.print() << "\"auto\" picks " << tl::Runtime({.group = tl::alone()}).describe() << '\n';
     const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
     job.print() << "CUDA_VISIBLE_DEVICES is "
-                << (visible == nullptr ? "not set, so CUDA may use every GPU"
-                                       : c10::str('"', visible, "\": only those GPUs are seen, as cuda:0 and up"))
+                << (visible == nullptr
+                        ? "not set, so CUDA may use every GPU"
+                        : c10::str('"', visible, "\": only those GPUs are seen, as cuda:0 and up"))
                 << '\n';
     there_and_back(job.print(), rt.device());
   });

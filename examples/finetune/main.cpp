@@ -6,11 +6,12 @@ int main(int argc, char** argv) {
   auto data = example::fashion_mnist_folder();
   std::filesystem::path weights;
   std::int64_t samples = 6000;
-  example::Job job("Fine-tunes an ImageNet ResNet-18 on FashionMNIST.",
-                   {.epochs = 2, .batch_size = 64, .lr = 3e-3},
-                   {{"--weights", &weights, "model.safetensors of timm's resnet18.a1_in1k", /*required=*/true},
-                    {"--data", &data, "The folder of the four IDX files"},
-                    {"--samples", &samples, "The images to train on; a sixth as many validate"}});
+  example::Job job(
+      "Fine-tunes an ImageNet ResNet-18 on FashionMNIST.",
+      {.epochs = 2, .batch_size = 64, .lr = 3e-3},
+      {{"--weights", &weights, "model.safetensors of timm's resnet18.a1_in1k", /*required=*/true},
+       {"--data", &data, "The folder of the four IDX files"},
+       {"--samples", &samples, "The images to train on; a sixth as many validate"}});
 
   return job.run(argc, argv, [&](const tl::Runtime& rt) {
     const auto net = rt.model("net", example::ResNet18(10), {.channels_last = true});
@@ -23,13 +24,15 @@ int main(int argc, char** argv) {
       return tl::tensors(images.slice(0, 0, count), labels.slice(0, 0, count));
     };
     // BatchNorm cannot train on a last batch of one image.
-    const tl::Loader train(first("train", samples),
-                           {.batch_size = job.batch_size, .shuffle = true, .drop_last = true, .seed = job.seed});
+    const tl::Loader train(
+        first("train", samples),
+        {.batch_size = job.batch_size, .shuffle = true, .drop_last = true, .seed = job.seed});
     const tl::Loader test(first("t10k", samples / 6 + 1), {.batch_size = 256});
 
     auto trainer = job.trainer(rt, [=](tl::Step& step, const tl::Batch& batch) {
       // Larger, in three channels, and with about ImageNet's mean and deviation.
-      const auto large = torch::upsample_bilinear2d(batch.input.view({-1, 1, 28, 28}), {64, 64}, false);
+      const auto large =
+          torch::upsample_bilinear2d(batch.input.view({-1, 1, 28, 28}), {64, 64}, false);
       const auto scores = net((large.expand({-1, 3, -1, -1}) - 0.45) / 0.225);
       const auto loss = tl::cross_entropy(scores, batch.target);
       step.minimize(opt, loss);

@@ -10,8 +10,10 @@ namespace resnet {
 
 namespace nn = torch::nn;
 
-inline nn::Conv2d conv(std::int64_t inputs, std::int64_t outputs, std::int64_t size, std::int64_t stride) {
-  return nn::Conv2d(nn::Conv2dOptions(inputs, outputs, size).stride(stride).padding(size / 2).bias(false));
+inline nn::Conv2d conv(std::int64_t inputs, std::int64_t outputs, std::int64_t size,
+                       std::int64_t stride) {
+  return nn::Conv2d(
+      nn::Conv2dOptions(inputs, outputs, size).stride(stride).padding(size / 2).bias(false));
 }
 
 struct Block : nn::Module {
@@ -21,11 +23,13 @@ struct Block : nn::Module {
         conv2(register_module("conv2", conv(outputs, outputs, 3, 1))),
         bn2(register_module("bn2", nn::BatchNorm2d(outputs))) {
     if (inputs == outputs) return;
-    downsample = register_module("downsample", nn::Sequential(conv(inputs, outputs, 1, 2), nn::BatchNorm2d(outputs)));
+    downsample = register_module(
+        "downsample", nn::Sequential(conv(inputs, outputs, 1, 2), nn::BatchNorm2d(outputs)));
   }
 
   torch::Tensor forward(const torch::Tensor& x) {
-    return torch::relu(bn2(conv2(torch::relu(bn1(conv1(x))))) + (downsample ? downsample->forward(x) : x));
+    return torch::relu(bn2(conv2(torch::relu(bn1(conv1(x))))) +
+                       (downsample ? downsample->forward(x) : x));
   }
 
   nn::Conv2d conv1;

@@ -8,18 +8,21 @@ constexpr std::int64_t latent = 8;
 
 torch::nn::Sequential mlp(std::int64_t inputs, std::int64_t outputs) {
   namespace nn = torch::nn;
-  return nn::Sequential{nn::Linear(inputs, 64), nn::SiLU(), nn::Linear(64, 64), nn::SiLU(), nn::Linear(64, outputs)};
+  return nn::Sequential{nn::Linear(inputs, 64), nn::SiLU(), nn::Linear(64, 64), nn::SiLU(),
+                        nn::Linear(64, outputs)};
 }
 
 /// Points near the circle of radius 2 around (3, 1).
 torch::Tensor ring(std::int64_t points) {
   const auto angles = torch::rand({points}) * 2 * std::numbers::pi;
-  return torch::stack({3 + 2 * angles.cos(), 1 + 2 * angles.sin()}, 1) + 0.1 * torch::randn({points, 2});
+  return torch::stack({3 + 2 * angles.cos(), 1 + 2 * angles.sin()}, 1) +
+         0.1 * torch::randn({points, 2});
 }
 
 /// Near 0 only for two samples of one distribution.
 double energy_distance(const torch::Tensor& a, const torch::Tensor& b) {
-  return (2 * torch::cdist(a, b).mean() - torch::cdist(a, a).mean() - torch::cdist(b, b).mean()).item<double>();
+  return (2 * torch::cdist(a, b).mean() - torch::cdist(a, a).mean() - torch::cdist(b, b).mean())
+      .item<double>();
 }
 
 }  // namespace
@@ -33,9 +36,12 @@ int main(int argc, char** argv) {
                            {.batch_size = job.batch_size, .shuffle = true, .seed = job.seed});
     const auto generator = rt.model("generator", mlp(latent, 2));
     const auto critic = rt.model("critic", mlp(2, 1));
-    const auto generator_opt = rt.optimizer<tl::Adam>("generator", generator, {.lr = job.lr, .betas = {0.5, 0.99}});
-    const auto critic_opt = rt.optimizer<tl::Adam>("critic", critic, {.lr = 4 * job.lr, .betas = {0.5, 0.99}});
-    for (const auto& opt : {generator_opt, critic_opt}) opt.schedule(tl::linear({.updates = job.epochs * train.size()}));
+    const auto generator_opt =
+        rt.optimizer<tl::Adam>("generator", generator, {.lr = job.lr, .betas = {0.5, 0.99}});
+    const auto critic_opt =
+        rt.optimizer<tl::Adam>("critic", critic, {.lr = 4 * job.lr, .betas = {0.5, 0.99}});
+    for (const auto& opt : {generator_opt, critic_opt})
+      opt.schedule(tl::linear({.updates = job.epochs * train.size()}));
 
     const auto test_noise = torch::randn({2000, latent}).to(rt.device());
     const auto test_points = ring(2000);
@@ -60,6 +66,7 @@ int main(int argc, char** argv) {
 
     const double after = distance();
     job.results.update({{"distance_before", before}, {"distance_after", after}});
-    job.print() << "energy distance from the ring: " << before << " before, " << after << " after\n";
+    job.print() << "energy distance from the ring: " << before << " before, " << after
+                << " after\n";
   });
 }

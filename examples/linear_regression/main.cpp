@@ -11,7 +11,8 @@ int main(int argc, char** argv) {
   return job.run(argc, argv, [&](const tl::Runtime& rt) {
     const auto [x, y] = example::noisy_plane(points);
     const auto test = example::noisy_plane(1000);
-    const tl::Loader train(tl::tensors(x.to(rt.device()), y.to(rt.device())), {.batch_size = job.batch_size});
+    const tl::Loader train(tl::tensors(x.to(rt.device()), y.to(rt.device())),
+                           {.batch_size = job.batch_size});
 
     const auto net = rt.model("net", example::plane_model());
     const auto opt = rt.optimizer<tl::Adam>("opt", net, {.lr = job.lr});
@@ -27,7 +28,8 @@ int main(int argc, char** argv) {
     std::filesystem::remove(file);
 
     const auto loss = tl::mse(loaded(test.input), test.target).item<double>();
-    const std::array weight{loaded->weight[0][0].item<double>(), loaded->weight[0][1].item<double>()};
+    const std::array weight{loaded->weight[0][0].item<double>(),
+                            loaded->weight[0][1].item<double>()};
     const auto bias = loaded->bias.item<double>();
     job.results.update({{"weight", weight}, {"bias", bias}, {"test_loss", loss}});
     job.print() << "fitted: weights " << weight[0] << " and " << weight[1] << ", bias " << bias

@@ -7,7 +7,8 @@ using Net = tl::Model<torch::nn::SequentialImpl>;
 
 torch::nn::Sequential action_values() {
   namespace nn = torch::nn;
-  return nn::Sequential{nn::Linear(2, 64), nn::ReLU(), nn::Linear(64, 64), nn::ReLU(), nn::Linear(64, 3)};
+  return nn::Sequential{nn::Linear(2, 64), nn::ReLU(), nn::Linear(64, 64), nn::ReLU(),
+                        nn::Linear(64, 3)};
 }
 
 std::int64_t best_action(const tl::Runtime& rt, const Net& net, const example::Puck& puck) {
@@ -21,7 +22,8 @@ double mean_return(const tl::Runtime& rt, const Net& net) {
   double total = 0;
   for (const float start : starts) {
     example::Puck puck{start};
-    for (int i = 0; i < example::Puck::episode_steps; ++i) total += puck.push(best_action(rt, net, puck));
+    for (int i = 0; i < example::Puck::episode_steps; ++i)
+      total += puck.push(best_action(rt, net, puck));
   }
   return total / starts.size();
 }
@@ -40,7 +42,8 @@ int main(int argc, char** argv) {
     const auto opt = rt.optimizer<tl::Adam>("opt", net, {.lr = job.lr});
     const double before = mean_return(rt, net);
 
-    auto trainer = job.trainer<example::Transitions>(rt, [=](tl::Step& step, const example::Transitions& batch) {
+    auto trainer = job.trainer<example::Transitions>(rt, [=](tl::Step& step,
+                                                             const example::Transitions& batch) {
       const auto goal = batch.reward + 0.95 * target(batch.next).amax(1, /*keepdim=*/true).detach();
       const auto loss = tl::mse(net(batch.state).gather(1, batch.action), goal);
       step.minimize(opt, loss);
@@ -56,11 +59,13 @@ int main(int argc, char** argv) {
 
     // Between `begin` and `end`, steps run the callbacks: progress, logs, checkpoints and signals.
     for (trainer.begin(epoch_updates, job.limits()); !trainer.finished();) {
-      if (opt.updates() % example::Puck::episode_steps == 0) puck = {torch::rand({}).item<float>() * 4 - 2};
+      if (opt.updates() % example::Puck::episode_steps == 0)
+        puck = {torch::rand({}).item<float>() * 4 - 2};
       if (opt.updates() % 100 == 0) tl::copy_weights(net, target);
       const auto state = puck.observe();
       const bool explore = torch::rand({}).item<float>() < 0.2F;
-      const auto action = explore ? torch::randint(3, {}).item<std::int64_t>() : best_action(rt, net, puck);
+      const auto action =
+          explore ? torch::randint(3, {}).item<std::int64_t>() : best_action(rt, net, puck);
       const float reward = puck.push(action);
       replay.add(state, action, reward, puck.observe());
       trainer.step(replay.sample(job.batch_size));

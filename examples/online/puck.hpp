@@ -33,13 +33,17 @@ struct Transitions {
 /// The newest transitions. With `save` and `load`, a runtime can track it.
 class ReplayBuffer {
  public:
-  void add(const torch::Tensor& state, std::int64_t action, float reward, const torch::Tensor& next) {
-    rows_[added_++ % rows_.size(0)] = torch::cat({state, torch::tensor({static_cast<float>(action), reward}), next});
+  void add(const torch::Tensor& state, std::int64_t action, float reward,
+           const torch::Tensor& next) {
+    rows_[added_++ % rows_.size(0)] =
+        torch::cat({state, torch::tensor({static_cast<float>(action), reward}), next});
   }
 
   Transitions sample(std::int64_t count) const {
-    const auto rows = rows_.index_select(0, torch::randint(std::min(added_, rows_.size(0)), {count}));
-    return {rows.slice(1, 0, 2), rows.slice(1, 2, 3).to(torch::kLong), rows.slice(1, 3, 4), rows.slice(1, 4)};
+    const auto rows =
+        rows_.index_select(0, torch::randint(std::min(added_, rows_.size(0)), {count}));
+    return {rows.slice(1, 0, 2), rows.slice(1, 2, 3).to(torch::kLong), rows.slice(1, 3, 4),
+            rows.slice(1, 4)};
   }
 
   void save(torchloop::State& state) const {

@@ -23,11 +23,14 @@ struct Tokens {
 class Lines {
  public:
   explicit Lines(const std::filesystem::path& path) {
-    const auto fail = [&](const char* cause) { throw std::runtime_error(path.string() + ": " + cause); };
+    const auto fail = [&](const char* cause) {
+      throw std::runtime_error(path.string() + ": " + cause);
+    };
     std::ifstream file(path, std::ios::binary);
     if (!file || !std::filesystem::is_regular_file(path)) fail("it cannot be read");
     std::string text(std::istreambuf_iterator<char>(file), {});
-    if (text.find('\0') != std::string::npos) fail("it has zero bytes, as UTF-16 does; save it as UTF-8");
+    if (text.find('\0') != std::string::npos)
+      fail("it has zero bytes, as UTF-16 does; save it as UTF-8");
     if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
     std::ranges::replace(text, '\r', '\n');
     std::istringstream stream(text);
@@ -43,7 +46,8 @@ class Lines {
   torch::Tensor get(std::int64_t index, const torch::Generator& generator) const {
     const auto& line = lines_[static_cast<std::size_t>(index)];
     const auto length = std::min(std::ssize(line), context_bytes + 1);
-    const auto start = torch::randint(std::ssize(line) - length + 1, {}, generator).item<std::int64_t>();
+    const auto start =
+        torch::randint(std::ssize(line) - length + 1, {}, generator).item<std::int64_t>();
     const std::vector<std::uint8_t> piece(line.begin() + start, line.begin() + start + length);
     return torch::tensor(piece, torch::kLong);
   }

@@ -29,21 +29,25 @@ int main(int argc, char** argv) {
                     {"--accumulate", &accumulate, "The batches in one update"}});
 
   return job.run(argc, argv, [&](const tl::Runtime& rt) {
-    const tl::Loader train(example::Lines(data),
-                           {.batch_size = job.batch_size, .shuffle = true, .workers = 1, .seed = job.seed});
+    const tl::Loader train(
+        example::Lines(data),
+        {.batch_size = job.batch_size, .shuffle = true, .workers = 1, .seed = job.seed});
     const auto net = rt.model("net", example::ByteTransformer(example::context_bytes));
     const auto opt = rt.optimizer<tl::AdamW>("opt", net, {.lr = job.lr});
     const auto updates = job.epochs * ((train.size() + accumulate - 1) / accumulate);
-    opt.schedule(tl::warmup(updates / 20, tl::cosine({.updates = updates - updates / 20, .floor = 0.1})));
+    opt.schedule(
+        tl::warmup(updates / 20, tl::cosine({.updates = updates - updates / 20, .floor = 0.1})));
     opt.clip_norm(1.0);
 
-    auto trainer = job.trainer<example::Tokens>(rt, [=](tl::Step& step, const example::Tokens& batch) {
-      // Weighted by tokens, a long line counts for more than a short one, whatever batch it is in.
-      const auto count = (batch.next != example::padding).sum();
-      const auto loss = tl::cross_entropy(net(batch.bytes).flatten(0, 1), batch.next.flatten());
-      step.minimize(opt, loss, {.weight = count});
-      step.mean("loss", loss, count);
-    });
+    auto trainer =
+        job.trainer<example::Tokens>(rt, [=](tl::Step& step, const example::Tokens& batch) {
+          // Weighted by tokens, a long line counts for more than a short one, whatever batch it is
+          // in.
+          const auto count = (batch.next != example::padding).sum();
+          const auto loss = tl::cross_entropy(net(batch.bytes).flatten(0, 1), batch.next.flatten());
+          step.minimize(opt, loss, {.weight = count});
+          step.mean("loss", loss, count);
+        });
     trainer.add(tl::GradientNorm(opt));
     trainer.add(tl::Progress());
     auto options = job.limits();

@@ -14,7 +14,8 @@ Timed train(example::Job& job, const tl::Runtime& rt, const example::UNet& start
   const auto net = rt.model("net", example::UNet(), {.channels_last = true});
   tl::copy_weights(start, net);
   const auto opt = rt.optimizer<tl::Adam>("opt", net, {.lr = job.lr});
-  const tl::Loader batch(tl::tensors<example::Denoising>(data.images, data.timesteps, data.noise), {.batch_size = job.batch_size});
+  const tl::Loader batch(tl::tensors<example::Denoising>(data.images, data.timesteps, data.noise),
+                         {.batch_size = job.batch_size});
   const auto step = [=](tl::Step& context, const example::Denoising& noisy) {
     const auto loss = tl::mse(net(noisy.images, noisy.timesteps), noisy.noise);
     context.minimize(opt, loss);
@@ -31,7 +32,8 @@ Timed train(example::Job& job, const tl::Runtime& rt, const example::UNet& start
   const auto history = trainer.fit(batch, job.limits());
   rt.synchronize();
   const Timed timed{rt.device(), example::seconds_since(begun)};
-  if (main && job.finish(history, *net) && !save.empty() && rt.rank() == 0) tl::save_weights(net, save);
+  if (main && job.finish(history, *net) && !save.empty() && rt.rank() == 0)
+    tl::save_weights(net, save);
   return timed;
 }
 
@@ -39,11 +41,12 @@ Timed train(example::Job& job, const tl::Runtime& rt, const example::UNet& start
 
 int main(int argc, char** argv) {
   std::filesystem::path weights, save;
-  example::Job job("Is this machine as fast as advertised? Trains a U-Net on one batch, a step an "
-                   "epoch, on the CPU and on each accelerator.",
-                   {.epochs = 10, .batch_size = 4, .lr = 1e-3},
-                   {{"--weights", &weights, "Start from diffusers' weights"},
-                    {"--save", &save, "Write the trained weights, for diffusers"}});
+  example::Job job(
+      "Is this machine as fast as advertised? Trains a U-Net on one batch, a step an "
+      "epoch, on the CPU and on each accelerator.",
+      {.epochs = 10, .batch_size = 4, .lr = 1e-3},
+      {{"--weights", &weights, "Start from diffusers' weights"},
+       {"--save", &save, "Write the trained weights, for diffusers"}});
 
   return job.run(argc, argv, [&](const tl::Runtime& rt) {
     const example::UNet start;
@@ -51,21 +54,23 @@ int main(int argc, char** argv) {
     const auto data = example::random_denoising(job.batch_size);
 
     // A group has its own devices, and a device that was asked for is compared with the CPU alone.
-    auto devices = job.device == "auto" ? tl::devices() : std::vector<torch::Device>{torch::kCPU, rt.device()};
+    auto devices =
+        job.device == "auto" ? tl::devices() : std::vector<torch::Device>{torch::kCPU, rt.device()};
     if (rt.size() > 1 || rt.device().is_cpu()) devices = {rt.device()};
     std::vector<Timed> table;
     for (const auto device : devices) {
       const bool main = device == rt.device();
       const auto precision = device.is_cpu() ? tl::Precision::fp32 : rt.precision();
-      table.push_back(train(job, main ? rt : tl::Runtime({.device = device, .precision = precision}),
+      table.push_back(train(job,
+                            main ? rt : tl::Runtime({.device = device, .precision = precision}),
                             start, data, save, main));
     }
 
     job.print() << "device    seconds  speed-up\n" << std::fixed << std::setprecision(2);
     for (const auto& [device, seconds] : table) {
       job.results["devices"][device.str()] = seconds;
-      job.print() << std::left << std::setw(8) << device.str() << std::right << std::setw(9) << seconds
-                  << std::setw(10) << table.front().seconds / seconds << '\n';
+      job.print() << std::left << std::setw(8) << device.str() << std::right << std::setw(9)
+                  << seconds << std::setw(10) << table.front().seconds / seconds << '\n';
     }
     if (tl::devices().size() == 1) job.print() << "There is no accelerator here to compare with.\n";
   });

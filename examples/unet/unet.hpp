@@ -27,7 +27,8 @@ struct Residual : nn::Module {
         time(register_module("time_emb_proj", nn::Linear(time_width, outputs))),
         norm2(register_module("norm2", nn::GroupNorm(32, outputs))),
         conv2(register_module("conv2", conv(outputs, outputs))) {
-    if (inputs != outputs) shortcut = register_module("conv_shortcut", nn::Conv2d(inputs, outputs, 1));
+    if (inputs != outputs)
+      shortcut = register_module("conv_shortcut", nn::Conv2d(inputs, outputs, 1));
   }
 
   torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& embedding) {
@@ -53,7 +54,9 @@ struct Attention : nn::Module {
 
   torch::Tensor forward(const torch::Tensor& x) {
     const auto pixels = norm(x).flatten(2).transpose(1, 2).contiguous();
-    const auto heads = [&](nn::Linear& linear) { return linear(pixels).unflatten(2, {-1, 8}).transpose(1, 2); };
+    const auto heads = [&](nn::Linear& linear) {
+      return linear(pixels).unflatten(2, {-1, 8}).transpose(1, 2);
+    };
     const auto mixed = torch::scaled_dot_product_attention(heads(query), heads(key), heads(value));
     return x + out->forward(mixed.transpose(1, 2).flatten(2)).transpose(1, 2).reshape(x.sizes());
   }
@@ -65,11 +68,13 @@ struct Attention : nn::Module {
 
 /// Registers `module` under a dotted path, and makes the modules on the way.
 template <class Module>
-std::shared_ptr<Module> place(nn::Module& parent, const std::string& path, std::shared_ptr<Module> module) {
+std::shared_ptr<Module> place(nn::Module& parent, const std::string& path,
+                              std::shared_ptr<Module> module) {
   const auto dot = path.find('.');
   if (dot == std::string::npos) return parent.register_module(path, std::move(module));
   const auto name = path.substr(0, dot);
-  if (!parent.named_children().contains(name)) parent.register_module(name, std::make_shared<nn::Module>());
+  if (!parent.named_children().contains(name))
+    parent.register_module(name, std::make_shared<nn::Module>());
   return place(*parent.named_children()[name], path.substr(dot + 1), std::move(module));
 }
 
@@ -78,9 +83,11 @@ std::shared_ptr<Module> place(nn::Module& parent, const std::string& path, std::
 class UNetImpl : public torch::nn::Module {
  public:
   torch::Tensor forward(const torch::Tensor& images, const torch::Tensor& timesteps) {
-    const auto frequencies = torch::exp(torch::arange(16, images.options()) * (-std::log(10000.) / 16));
+    const auto frequencies =
+        torch::exp(torch::arange(16, images.options()) * (-std::log(10000.) / 16));
     const auto angles = timesteps.unsqueeze(1) * frequencies;
-    const auto time = torch::silu(time2_(torch::silu(time1_(torch::cat({angles.cos(), angles.sin()}, 1)))));
+    const auto time =
+        torch::silu(time2_(torch::silu(time1_(torch::cat({angles.cos(), angles.sin()}, 1)))));
 
     const auto skip0 = in_(images);
     const auto skip1 = down0_->forward(skip0, time);
@@ -111,8 +118,10 @@ class UNetImpl : public torch::nn::Module {
   }
 
   torch::nn::Conv2d in_ = add("conv_in", unet::conv(3, 32));
-  torch::nn::Linear time1_ = add("time_embedding.linear_1", torch::nn::Linear(32, unet::time_width));
-  torch::nn::Linear time2_ = add("time_embedding.linear_2", torch::nn::Linear(unet::time_width, unet::time_width));
+  torch::nn::Linear time1_ =
+      add("time_embedding.linear_1", torch::nn::Linear(32, unet::time_width));
+  torch::nn::Linear time2_ =
+      add("time_embedding.linear_2", torch::nn::Linear(unet::time_width, unet::time_width));
   Residual down0_ = residual("down_blocks.0.resnets.0", 32, 32);
   torch::nn::Conv2d shrink_ = add("down_blocks.0.downsamplers.0.conv", unet::conv(32, 32, 2));
   Residual down1_ = residual("down_blocks.1.resnets.0", 32, 64);
@@ -139,7 +148,8 @@ struct Denoising {
 };
 
 inline Denoising random_denoising(std::int64_t samples) {
-  return {torch::randn({samples, 3, 32, 32}), torch::randint(1000, {samples}), torch::randn({samples, 3, 32, 32})};
+  return {torch::randn({samples, 3, 32, 32}), torch::randint(1000, {samples}),
+          torch::randn({samples, 3, 32, 32})};
 }
 
 }  // namespace example

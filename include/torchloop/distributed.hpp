@@ -19,7 +19,8 @@ namespace detail {
 
 inline void check(const JoinOptions& options) {
   const auto seconds = options.timeout.count();
-  require(seconds > 0 && seconds <= 1e9, "join: timeout must be above 0 and at most 1e9 s, got ", seconds);
+  require(seconds > 0 && seconds <= 1e9, "join: timeout must be above 0 and at most 1e9 s, got ",
+          seconds);
 }
 
 inline std::shared_ptr<Engine> connect(const Place& place, torch::Device device,
@@ -28,11 +29,13 @@ inline std::shared_ptr<Engine> connect(const Place& place, torch::Device device,
 #ifdef TORCHLOOP_WITH_NCCL
     return std::make_shared<NcclEngine>(place, device, options);
 #else
-    fail("join: several GPUs need NCCL. Install its headers (nccl on conda-forge, or PyTorch's "
-         "wheel), and link torchloop::distributed");
+    fail(
+        "join: several GPUs need NCCL. Install its headers (nccl on conda-forge, or PyTorch's "
+        "wheel), and link torchloop::distributed");
 #endif
   }
-  require(place.launcher != "torchrun", "join: on ", device.type(), " the processes talk through "
+  require(place.launcher != "torchrun", "join: on ", device.type(),
+          " the processes talk through "
           "MPI, so start them with mpirun and not with torchrun");
 #ifdef TORCHLOOP_WITH_MPI
   MpiLifetime::start();
@@ -42,7 +45,8 @@ inline std::shared_ptr<Engine> connect(const Place& place, torch::Device device,
           ". Use the mpirun of the MPI that this program was built with, or srun --mpi=pmix");
   return std::make_shared<MpiEngine>(MPI_COMM_WORLD, options);
 #else
-  fail("join: several processes on ", device.type(), " need MPI. Install it (openmpi on "
+  fail("join: several processes on ", device.type(),
+       " need MPI. Install it (openmpi on "
        "conda-forge, libopenmpi-dev on Debian), and link torchloop::distributed");
 #endif
 }
@@ -67,9 +71,11 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
   detail::require(communicator != MPI_COMM_NULL, "join: the communicator is MPI_COMM_NULL");
   auto place = detail::place_in(communicator);
   // Two communicators on one machine must not both take its first device.
-  if (const auto launched = detail::launched_place(); launched.size > 1) place.local_rank = launched.local_rank;
+  if (const auto launched = detail::launched_place(); launched.size > 1)
+    place.local_rank = launched.local_rank;
   const auto engine = std::make_shared<detail::MpiEngine>(communicator, options);
-  return detail::Access::make<Group>(detail::GroupState{place, [engine](torch::Device) { return engine; }});
+  return detail::Access::make<Group>(
+      detail::GroupState{place, [engine](torch::Device) { return engine; }});
 }
 #endif
 

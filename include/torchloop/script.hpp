@@ -19,7 +19,8 @@ class ScriptModule : public torch::nn::Module {
     for (const auto& item : script.named_parameters(/*recurse=*/false)) {
       register_parameter(item.name, item.value, item.value.requires_grad());
     }
-    for (const auto& item : script.named_buffers(/*recurse=*/false)) register_buffer(item.name, item.value);
+    for (const auto& item : script.named_buffers(/*recurse=*/false))
+      register_buffer(item.name, item.value);
     for (const auto& item : script.named_children()) {
       register_module(item.name, std::make_shared<ScriptModule>(item.value));
     }
@@ -29,8 +30,8 @@ class ScriptModule : public torch::nn::Module {
   template <class... Arguments>
   torch::Tensor forward(Arguments&&... arguments) {
     const auto output = script_.forward({c10::IValue(std::forward<Arguments>(arguments))...});
-    detail::require(output.isTensor(), "model: this TorchScript forward returns a ", output.tagKind(),
-                    " and not a tensor; call net->script().forward(...)");
+    detail::require(output.isTensor(), "model: this TorchScript forward returns a ",
+                    output.tagKind(), " and not a tensor; call net->script().forward(...)");
     return output.toTensor();
   }
 
@@ -48,7 +49,9 @@ class ScriptModule : public torch::nn::Module {
 
 template <>
 struct detail::Adopt<torch::jit::Module> {
-  static auto shared(const torch::jit::Module& given) { return std::make_shared<ScriptModule>(given); }
+  static auto shared(const torch::jit::Module& given) {
+    return std::make_shared<ScriptModule>(given);
+  }
   static constexpr bool possible = true;
 };
 

@@ -39,12 +39,14 @@ tl::Group join(const Arguments& arguments);
 
 inline nlohmann::json as_json(const tl::History& history) {
   auto records = nlohmann::json::array();
-  for (const auto& record : history.records()) records.push_back({record.name, record.epoch, record.updates, record.value});
+  for (const auto& record : history.records())
+    records.push_back({record.name, record.epoch, record.updates, record.value});
   return records;
 }
 
 /// Leaves a process's results as `out`/NAME.json and its weights as `out`/NAME.safetensors.
-inline void report(const Arguments& arguments, std::int64_t name, const nlohmann::json& results, const nn::Module& model) {
+inline void report(const Arguments& arguments, std::int64_t name, const nlohmann::json& results,
+                   const nn::Module& model) {
   const auto stem = (arguments.path("out") / std::to_string(name)).string();
   tl::save_weights(model, stem + ".safetensors");
   std::ofstream(stem + ".json") << results;

@@ -15,7 +15,8 @@ class StoreEngine final : public tl::detail::Engine {
   Wait start_sum(const Tensor& tensor) override {
     const auto key = std::to_string(sums_++) + '/';
     const auto bytes = tl::detail::bytes_of(tensor);
-    store_->set(key + std::to_string(place_.rank), std::vector<std::uint8_t>(bytes.begin(), bytes.end()));
+    store_->set(key + std::to_string(place_.rank),
+                std::vector<std::uint8_t>(bytes.begin(), bytes.end()));
     return [this, key, tensor] {
       tensor.zero_();
       for (std::int64_t rank = 0; rank < place_.size; ++rank) {
@@ -38,8 +39,8 @@ tl::Group join(const Arguments& arguments) {
   if (arguments.text("engine") == "alone") return tl::alone();
   if (arguments.text("engine") != "store") return tl::join(options);
   const auto place = tl::detail::launched_place();
-  return tl::detail::Access::make<tl::Group>(
-      tl::detail::GroupState{place, [=](torch::Device) { return std::make_shared<StoreEngine>(place, options); }});
+  return tl::detail::Access::make<tl::Group>(tl::detail::GroupState{
+      place, [=](torch::Device) { return std::make_shared<StoreEngine>(place, options); }});
 }
 
 }  // namespace driver

@@ -11,7 +11,8 @@ namespace {
 nn::Module holder_of(const std::filesystem::path& path, bool empty) {
   nn::Module module;
   for (const auto& stored : tl::detail::open_weights(path)) {
-    module.register_buffer(stored.name, empty ? torch::zeros(stored.shape, stored.dtype) : stored.read().clone());
+    module.register_buffer(
+        stored.name, empty ? torch::zeros(stored.shape, stored.dtype) : stored.read().clone());
   }
   return module;
 }
@@ -26,7 +27,8 @@ void save_output(const Tensor& output, const Arguments& arguments) {
 nn::Sequential nested() {
   struct Inner : nn::Module {
     Tensor forward(const Tensor& x) { return layers->forward(x); }
-    nn::Sequential layers = register_module("layers", nn::Sequential(nn::Conv2d(2, 4, 3), nn::BatchNorm2d(4), nn::Flatten()));
+    nn::Sequential layers = register_module(
+        "layers", nn::Sequential(nn::Conv2d(2, 4, 3), nn::BatchNorm2d(4), nn::Flatten()));
   };
   nn::Linear first(nn::LinearOptions(16, 16).bias(false));
   nn::Linear second(16, 16);
@@ -61,7 +63,8 @@ void train_script(const Arguments& arguments) {
   const tl::Runtime rt({.device = "cpu"});
   const auto data = holder_of(arguments.path("input"), false).named_buffers();
   const auto net = rt.model("net", torch::jit::load(arguments.text("script")));
-  tl::Trainer trainer(rt, tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 0.1}), tl::mse));
+  tl::Trainer trainer(rt,
+                      tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 0.1}), tl::mse));
   const tl::Loader batches(tl::tensors(data["x"], data["y"]), {.batch_size = 100});
   trainer.fit(batches, batches, {.epochs = 5});
   save_output(tl::predict(rt, net, batches), arguments);
@@ -87,7 +90,10 @@ void measure_load(const Arguments& arguments) {
 }  // namespace
 
 Commands file_commands() {
-  return {{"forward", forward}, {"convert", convert}, {"script", train_script}, {"measure_load", measure_load}};
+  return {{"forward", forward},
+          {"convert", convert},
+          {"script", train_script},
+          {"measure_load", measure_load}};
 }
 
 }  // namespace driver

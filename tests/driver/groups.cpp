@@ -13,23 +13,34 @@ struct Weighted {
 };
 
 /// 50 updates in double precision. `style` is how the gradients come about.
-void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int64_t name, std::int64_t width) {
+void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int64_t name,
+                    std::int64_t width) {
   // 71 leaves a last batch of one sample, so that some ranks run a filler.
-  const Weighted data{torch::randn({71, 4}, torch::kDouble), torch::randint(3, {71}), torch::randint(5, {71})};
-  const tl::Loader train(tl::tensors<Weighted>(data.input, data.target, data.tokens), {.batch_size = 10, .shuffle = true});
-  if (rt.rank() > 0) torch::manual_seed(static_cast<std::uint64_t>(rt.rank()));  // rank 0's weights must win
-  nn::Sequential model{nn::Linear(4, width), nn::Tanh(), nn::Linear(width, width), nn::Tanh(), nn::Linear(width, 3)};
+  const Weighted data{torch::randn({71, 4}, torch::kDouble), torch::randint(3, {71}),
+                      torch::randint(5, {71})};
+  const tl::Loader train(tl::tensors<Weighted>(data.input, data.target, data.tokens),
+                         {.batch_size = 10, .shuffle = true});
+  if (rt.rank() > 0)
+    torch::manual_seed(static_cast<std::uint64_t>(rt.rank()));  // rank 0's weights must win
+  nn::Sequential model{nn::Linear(4, width), nn::Tanh(), nn::Linear(width, width), nn::Tanh(),
+                       nn::Linear(width, 3)};
   model->to(torch::kDouble);
   const auto net = rt.model("net", model);
   const auto style = arguments.text("style");
-  const auto opt = rt.optimizer<tl::SGD>("opt", style == "two" ? net->ptr(0) : net.ptr(), {.lr = 0.05, .momentum = 0.9});
+  const auto opt = rt.optimizer<tl::SGD>("opt", style == "two" ? net->ptr(0) : net.ptr(),
+                                         {.lr = 0.05, .momentum = 0.9});
   opt.clip_norm(0.3);
   std::optional<tl::Optimizer> second;
-  if (style == "two") second = rt.optimizer<tl::SGD>("second", {net->ptr(2), net->ptr(4)}, {.lr = 0.05});
+  if (style == "two")
+    second = rt.optimizer<tl::SGD>("second", {net->ptr(2), net->ptr(4)}, {.lr = 0.05});
 
   tl::Trainer<Weighted> trainer(rt, [&](tl::Step& step, const Weighted& batch) {
     const auto count = batch.tokens.sum();
-    const auto loss = (torch::cross_entropy_loss(net(batch.input), batch.target, {}, at::Reduction::None) * batch.tokens).sum() / count;
+    const auto loss =
+        (torch::cross_entropy_loss(net(batch.input), batch.target, {}, at::Reduction::None) *
+         batch.tokens)
+            .sum() /
+        count;
     if (second) step.minimize(*second, loss, {.weight = count, .retain_graph = true});
     step.minimize(opt, loss, {.weight = count});
     if (style == "twice") step.minimize(opt, net(batch.input).square().mean());
@@ -48,13 +59,15 @@ void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int6
     }
     results["history"] = {{"samples", 0, 0, rt.sum(samples)[0]}};
   } else {
-    results["history"] = as_json(trainer.fit(train, train, {.updates = 50, .accumulate = 3, .micro_batch = style == "sliced" ? 2 : 0}));
+    results["history"] = as_json(trainer.fit(
+        train, train, {.updates = 50, .accumulate = 3, .micro_batch = style == "sliced" ? 2 : 0}));
   }
   report(arguments, name, results, *net);
 }
 
 void weighted(const Arguments& arguments) {
-  const tl::Runtime rt({.device = arguments.text("device", "cpu"), .seed = 0, .group = join(arguments)});
+  const tl::Runtime rt(
+      {.device = arguments.text("device", "cpu"), .seed = 0, .group = join(arguments)});
   train_weighted(arguments, rt, rt.rank(), arguments.number("width", 8));
 }
 
@@ -62,19 +75,27 @@ double uneven_batches(const tl::Group& group) {
   const tl::Runtime rt({.device = "cpu", .group = group});
   const auto weight = torch::zeros({}, torch::requires_grad());
   const auto opt = rt.optimizer<tl::SGD>("opt", weight, {.lr = 1});
-  const auto batch = [](std::int64_t samples, double value) { return tl::Batch{torch::full({samples}, value)}; };
-  tl::Trainer trainer(rt, [&](tl::Step& step, const tl::Batch& given) { step.minimize(opt, (weight * given.input).mean()); });
-  trainer.fit(rt.rank() == 0 ? Batches{batch(1, 4), batch(1, 10), batch(2, 100)} : Batches{batch(3, 8), batch(1, 30)});
+  const auto batch = [](std::int64_t samples, double value) {
+    return tl::Batch{torch::full({samples}, value)};
+  };
+  tl::Trainer trainer(rt, [&](tl::Step& step, const tl::Batch& given) {
+    step.minimize(opt, (weight * given.input).mean());
+  });
+  trainer.fit(rt.rank() == 0 ? Batches{batch(1, 4), batch(1, 10), batch(2, 100)}
+                             : Batches{batch(3, 8), batch(1, 30)});
   return weight.item<double>();
 }
 
-std::string failure_when(const tl::Group& group, std::int64_t width, double momentum, std::int64_t batch_size) {
+std::string failure_when(const tl::Group& group, std::int64_t width, double momentum,
+                         std::int64_t batch_size) {
   const tl::Runtime rt({.device = "cpu", .group = group});
   const auto net = rt.model("net", nn::Linear(2, width));
-  const auto opt = rt.optimizer<torch::optim::SGD>("opt", net, torch::optim::SGDOptions(0.1).momentum(momentum));
+  const auto opt =
+      rt.optimizer<torch::optim::SGD>("opt", net, torch::optim::SGDOptions(0.1).momentum(momentum));
   try {
     tl::Trainer(rt, tl::supervised(net, opt, tl::mse))
-        .fit(tl::Loader(tl::tensors(torch::ones({4, 2}), torch::ones({4, width})), {.batch_size = batch_size}));
+        .fit(tl::Loader(tl::tensors(torch::ones({4, 2}), torch::ones({4, width})),
+                        {.batch_size = batch_size}));
   } catch (const tl::Failure& failure) {
     return failure.what();
   }
@@ -103,10 +124,14 @@ void cases(const Arguments& arguments) {
       return;
     }
     results["dropout"] = c10::str(torch::dropout(torch::ones({64}), 0.5, true));
-    step.minimize(opt, norm->forward(batch.input).sum() + (rank == 1 ? one_rank : torch::zeros({})));
+    step.minimize(opt,
+                  norm->forward(batch.input).sum() + (rank == 1 ? one_rank : torch::zeros({})));
   });
-  const tl::Loader train(tl::tensors(torch::tensor({{1.F}, {3.F}, {10.F}, {50.F}})), {.batch_size = 4});
-  const tl::Loader valid(tl::tensors(torch::tensor({{1.F, 0.F}}).repeat({5, 1}), torch::tensor({0, 1, 1, 1, 1})), {.batch_size = 2});
+  const tl::Loader train(tl::tensors(torch::tensor({{1.F}, {3.F}, {10.F}, {50.F}})),
+                         {.batch_size = 4});
+  const tl::Loader valid(
+      tl::tensors(torch::tensor({{1.F, 0.F}}).repeat({5, 1}), torch::tensor({0, 1, 1, 1, 1})),
+      {.batch_size = 2});
   results["accuracy"] = trainer.fit(train, valid).last("valid/accuracy");
   for (const auto& [scores, classes] : rt.batches(valid)) matrix.add(scores, classes);
   results["counted"] = rt.sum(matrix).counts().sum().item<int>();

@@ -11,7 +11,8 @@ namespace {
 struct Augmented {
   std::int64_t size() const { return inputs.size(0); }
   tl::Batch get(std::int64_t index, torch::Generator& generator) const {
-    return {inputs[index] + 0.1 * torch::randn({4}, generator), inputs[index].slice(0, 0, 3).argmax()};
+    return {inputs[index] + 0.1 * torch::randn({4}, generator),
+            inputs[index].slice(0, 0, 3).argmax()};
   }
   Tensor inputs;
 };
@@ -21,7 +22,8 @@ struct Mishap : tl::Callback {
   explicit Mishap(Arguments given) : arguments(std::move(given)) {}
 
   void on_batch_end(tl::Run& run) override {
-    if (++batches != arguments.number("at") || run.runtime().rank() != arguments.number("victim")) return;
+    if (++batches != arguments.number("at") || run.runtime().rank() != arguments.number("victim"))
+      return;
     const auto kind = arguments.text("mishap");
     if (kind == "throw") throw std::runtime_error("the victim throws");
     if (kind == "hang") std::this_thread::sleep_for(std::chrono::minutes(5));
@@ -45,11 +47,14 @@ struct Mishap : tl::Callback {
 
 /// A run with all the state that there can be. Unless `noisy`, ranks make no difference to it.
 void long_run(const Arguments& arguments) {
-  const tl::Runtime rt({.device = arguments.text("device", "cpu"), .seed = 0, .group = join(arguments)});
-  const tl::Loader train(Augmented{torch::randn({100, 4})}, {.batch_size = 8, .shuffle = true, .workers = 2});
+  const tl::Runtime rt(
+      {.device = arguments.text("device", "cpu"), .seed = 0, .group = join(arguments)});
+  const tl::Loader train(Augmented{torch::randn({100, 4})},
+                         {.batch_size = 8, .shuffle = true, .workers = 2});
   const tl::Loader valid(Augmented{torch::randn({31, 4})}, {.batch_size = 16});
   nn::Sequential model{nn::Linear(4, 16), nn::Tanh()};
-  if (arguments.number("noisy", 1) != 0) model->extend(*nn::Sequential{nn::BatchNorm1d(16), nn::Dropout(0.2)});
+  if (arguments.number("noisy", 1) != 0)
+    model->extend(*nn::Sequential{nn::BatchNorm1d(16), nn::Dropout(0.2)});
   model->push_back(nn::Linear(16, 3));
   const auto net = rt.model("net", model);
   const auto opt = rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.02});
@@ -57,7 +62,8 @@ void long_run(const Arguments& arguments) {
 
   const auto out = arguments.path("out");
   tl::Trainer trainer(rt, tl::supervised(net, opt, tl::cross_entropy, tl::accuracy));
-  trainer.add(tl::Checkpointing({.directory = out, .every_updates = 3, .resume = true, .best = "valid/loss"}));
+  trainer.add(tl::Checkpointing(
+      {.directory = out, .every_updates = 3, .resume = true, .best = "valid/loss"}));
   trainer.add(tl::EarlyStopping({.patience = 20, .min_delta = 0.01}));
   trainer.add(tl::WeightAverage({.decay = 0.9}));
   trainer.add(tl::StopOnSignal());
@@ -65,19 +71,31 @@ void long_run(const Arguments& arguments) {
   trainer.add(tl::TensorBoardLog(out / "tensorboard"));
   trainer.add(tl::Progress());
   // On torchrun's second attempt, nothing goes wrong.
-  if (tl::detail::number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0) == 0) trainer.add(Mishap(arguments));
-  const auto history = trainer.fit(train, valid, {.epochs = arguments.number("epochs", 100), .accumulate = 2});
-  report(arguments, rt.rank(), {{"history", as_json(history)}, {"stopped_by", history.stopped_by()}, {"updates", opt.updates()}}, *net);
+  if (tl::detail::number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0) == 0)
+    trainer.add(Mishap(arguments));
+  const auto history =
+      trainer.fit(train, valid, {.epochs = arguments.number("epochs", 100), .accumulate = 2});
+  report(arguments, rt.rank(),
+         {{"history", as_json(history)},
+          {"stopped_by", history.stopped_by()},
+          {"updates", opt.updates()}},
+         *net);
 }
 
-void without_group(const Arguments&) { std::cout << tl::Runtime({.device = "cpu"}).describe() << '\n'; }
+void without_group(const Arguments&) {
+  std::cout << tl::Runtime({.device = "cpu"}).describe() << '\n';
+}
 
 void describe(const Arguments& arguments) {
-  std::cout << tl::Runtime({.device = arguments.text("device", "cpu"), .group = join(arguments)}).describe() + '\n';
+  std::cout << tl::Runtime({.device = arguments.text("device", "cpu"), .group = join(arguments)})
+                       .describe() +
+                   '\n';
 }
 
 }  // namespace
 
-Commands run_commands() { return {{"long_run", long_run}, {"without_group", without_group}, {"describe", describe}}; }
+Commands run_commands() {
+  return {{"long_run", long_run}, {"without_group", without_group}, {"describe", describe}};
+}
 
 }  // namespace driver

@@ -10,7 +10,9 @@ from safetensors.numpy import load_file
 def assert_same_run(folder, expected, ranks, limit):
     for rank in ranks:
         assert distance(folder / f"{rank}.safetensors", expected / "0.safetensors") <= limit
-        for found, wanted in zip(results(folder, rank)["history"], results(expected)["history"], strict=True):
+        for found, wanted in zip(
+            results(folder, rank)["history"], results(expected)["history"], strict=True
+        ):
             assert found[:3] == wanted[:3]
             assert found[3] == pytest.approx(wanted[3], abs=limit)
 
@@ -18,7 +20,11 @@ def assert_same_run(folder, expected, ranks, limit):
 # At a width of 1100 the gradients fill several buckets.
 @pytest.mark.parametrize(
     ("style", "width", "sizes"),
-    [("plain", 8, [2, 3]), ("plain", 1100, [2]), *[(style, 8, [3]) for style in ("sliced", "twice", "two", "own")]],
+    [
+        ("plain", 8, [2, 3]),
+        ("plain", 1100, [2]),
+        *[(style, 8, [3]) for style in ("sliced", "twice", "two", "own")],
+    ],
 )
 def test_any_number_of_ranks_trains_alike(tmp_path, style, width, sizes):
     drive("weighted", out=tmp_path / "1", style=style, width=width)
@@ -39,7 +45,9 @@ def test_the_small_cases(tmp_path):
         assert found["accuracy"] == 1 / 5
         assert found["counted"] == 5
         assert found["uneven"] == pytest.approx(-((4 + 3 * 8) / 4 + (10 + 30) / 2 + 100))
-        assert "net/weight Float[2, 2], but rank 1 has net/weight Float[3, 2]" in found["other_model"]
+        assert (
+            "net/weight Float[2, 2], but rank 1 has net/weight Float[3, 2]" in found["other_model"]
+        )
         assert "[0.5, 0, 0, 0]" in found["other_momentum"]
         assert "batch_size 3" in found["other_batch_size"]
 
@@ -57,16 +65,31 @@ def unbroken(tmp_path_factory):
 def test_one_rank_stops_all_after_the_same_update(tmp_path, mishap, reason):
     drive("long_run", mpirun(2), out=tmp_path, mishap=mishap, victim=1, at=7)
     for rank in (0, 1):
-        assert (results(tmp_path, rank)["stopped_by"], results(tmp_path, rank)["updates"]) == (reason, 4)
+        assert (results(tmp_path, rank)["stopped_by"], results(tmp_path, rank)["updates"]) == (
+            reason,
+            4,
+        )
     assert (tmp_path / "checkpoint-00000004.safetensors").exists()
 
 
 @pytest.mark.parametrize("mishap", ["kill", "throw", "hang"])
 def test_a_failing_rank_ends_the_job_which_then_resumes(tmp_path, unbroken, mishap):
     start = time.monotonic()
-    failed = drive("long_run", mpirun(2), out=tmp_path, epochs=4, timeout=5, mishap=mishap, victim=1, at=20, status="failure")
+    failed = drive(
+        "long_run",
+        mpirun(2),
+        out=tmp_path,
+        epochs=4,
+        timeout=5,
+        mishap=mishap,
+        victim=1,
+        at=20,
+        status="failure",
+    )
     assert time.monotonic() - start < 60  # the victim would hang for five minutes
-    assert {"kill": "signal 9", "throw": "the victim throws", "hang": "timeout of 5 s"}[mishap] in failed.stderr
+    assert {"kill": "signal 9", "throw": "the victim throws", "hang": "timeout of 5 s"}[
+        mishap
+    ] in failed.stderr
     drive("long_run", mpirun(2), out=tmp_path, epochs=4)
     assert_same_run(tmp_path, unbroken, [0, 1], 0)
 
@@ -74,11 +97,23 @@ def test_a_failing_rank_ends_the_job_which_then_resumes(tmp_path, unbroken, mish
 def test_a_checkpoint_resumes_on_other_numbers_of_ranks(tmp_path):
     options = {"epochs": 4, "noisy": 0}
     drive("long_run", mpirun(2), out=tmp_path / "whole", **options)
-    drive("long_run", mpirun(2), out=tmp_path / "1", mishap="kill", victim=1, at=20, status="failure", **options)
+    drive(
+        "long_run",
+        mpirun(2),
+        out=tmp_path / "1",
+        mishap="kill",
+        victim=1,
+        at=20,
+        status="failure",
+        **options,
+    )
     assert (tmp_path / "1/checkpoint-00000009.safetensors").exists()
     shutil.copytree(tmp_path / "1", tmp_path / "3")
     for size in (1, 3):
-        assert "epoch 1/4" not in drive("long_run", mpirun(size), out=tmp_path / str(size), **options).stdout
+        assert (
+            "epoch 1/4"
+            not in drive("long_run", mpirun(size), out=tmp_path / str(size), **options).stdout
+        )
         assert_same_run(tmp_path / str(size), tmp_path / "whole", range(size), 1e-5)
 
 
@@ -91,7 +126,17 @@ def test_a_host_program_trains_a_model_on_each_communicator(tmp_path):
 
 def test_torchrun_restarts_a_killed_job(tmp_path, unbroken):
     launcher = torchrun("--max-restarts", 1)
-    done = drive("long_run", launcher, engine="store", timeout=8, out=tmp_path, epochs=4, mishap="kill", victim=1, at=20)
+    done = drive(
+        "long_run",
+        launcher,
+        engine="store",
+        timeout=8,
+        out=tmp_path,
+        epochs=4,
+        mishap="kill",
+        victim=1,
+        at=20,
+    )
     assert len(list((tmp_path / "tensorboard").iterdir())) == 2
     assert done.stdout.count("epoch 1/4") == 1
     assert_same_run(tmp_path, unbroken, [0, 1], 0)
@@ -103,20 +148,41 @@ def test_torchrun_on_a_cpu_says_to_use_mpirun():
 
 def test_launchers_are_told_by_their_variables():
     step = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}
-    assert "srun started this process as one of 4" in drive("without_group", env=step, status=1).stderr
-    assert "torchrun started" in drive("without_group", env=step | {"RANK": "0", "WORLD_SIZE": "2"}, status=1).stderr
-    assert "WORLD_SIZE" in drive("without_group", env={"RANK": "0", "WORLD_SIZE": "two"}, status=1).stderr
-    assert "rank" not in drive("without_group", env={"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}).stdout
+    assert (
+        "srun started this process as one of 4" in drive("without_group", env=step, status=1).stderr
+    )
+    assert (
+        "torchrun started"
+        in drive("without_group", env=step | {"RANK": "0", "WORLD_SIZE": "2"}, status=1).stderr
+    )
+    assert (
+        "WORLD_SIZE"
+        in drive("without_group", env={"RANK": "0", "WORLD_SIZE": "two"}, status=1).stderr
+    )
+    assert (
+        "rank" not in drive("without_group", env={"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}).stdout
+    )
     assert "rank" not in drive("describe", engine="alone", env=step).stdout
 
 
 def test_the_main_job_on_two_ranks(tmp_path):
     for size in (1, 2):
-        run(*mpirun(size), BUILD / "bin/fashion_mnist", "--device", "cpu", "--updates", 20, "--out", tmp_path / str(size))
+        run(
+            *mpirun(size),
+            BUILD / "bin/fashion_mnist",
+            "--device",
+            "cpu",
+            "--updates",
+            20,
+            "--out",
+            tmp_path / str(size),
+        )
     assert distance(tmp_path / "1/weights.safetensors", tmp_path / "2/weights.safetensors") < 1e-5
 
 
-@pytest.mark.skipif("TORCHLOOP_GPUS" not in os.environ, reason="NCCL needs two GPUs; scripts/gpu-check runs it")
+@pytest.mark.skipif(
+    "TORCHLOOP_GPUS" not in os.environ, reason="NCCL needs two GPUs; scripts/gpu-check runs it"
+)
 def test_nccl_trains_as_one_process_does(tmp_path):
     drive("weighted", out=tmp_path / "1", device="cuda", width=1100)
     drive("weighted", torchrun(), out=tmp_path / "2", device="cuda", width=1100)

@@ -9,7 +9,9 @@ import subprocess
 import pytest
 from conftest import BUILD, DATA, ROOT, run
 
-NAMES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+NAMES = [
+    f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+]
 
 
 def example(folder, name, *flags):
@@ -30,7 +32,12 @@ def idx():
         count = 2560 if name.startswith("train") else 500
         with gzip.open(DATA / f"{name}.gz") as file:
             header = file.read(16 if "images" in name else 8)
-            files[name] = header[:4] + struct.pack(">I", count) + header[8:] + file.read(count * (784 if "images" in name else 1))
+            files[name] = (
+                header[:4]
+                + struct.pack(">I", count)
+                + header[8:]
+                + file.read(count * (784 if "images" in name else 1))
+            )
     return files
 
 
@@ -43,7 +50,12 @@ def write(folder, files):
 
 def test_fashion_mnist_learns_and_prints_a_line_an_epoch(tmp_path):
     report = example(tmp_path, "fashion_mnist", "--epochs", 1)
-    assert report["metrics"].keys() == {"train/loss", "train/accuracy", "valid/loss", "valid/accuracy"}
+    assert report["metrics"].keys() == {
+        "train/loss",
+        "train/accuracy",
+        "valid/loss",
+        "valid/accuracy",
+    }
     assert 0.75 < report["metrics"]["valid/accuracy"][0] < 0.8  # PyTorch: 0.768
     assert sum(line.startswith("epoch") for line in report["printed"].splitlines()) == 1
     assert report["printed"].replace("\n", "").isprintable()
@@ -64,10 +76,14 @@ def test_a_terminal_gets_a_bar(tmp_path, idx):
 
 def test_idx_files_as_people_have_them(tmp_path, idx):
     write(tmp_path / "plain", idx)
-    write(tmp_path / "vision/FashionMNIST/raw", {f"{name}.gz": gzip.compress(data, 1) for name, data in idx.items()})
+    write(
+        tmp_path / "vision/FashionMNIST/raw",
+        {f"{name}.gz": gzip.compress(data, 1) for name, data in idx.items()},
+    )
     write(tmp_path / "dotted", {name.replace("-idx", ".idx"): data for name, data in idx.items()})
     first, *others = (
-        example(tmp_path, "fashion_mnist", "--updates", 2, "--data", tmp_path / layout)["metrics"] for layout in ("plain", "vision", "dotted")
+        example(tmp_path, "fashion_mnist", "--updates", 2, "--data", tmp_path / layout)["metrics"]
+        for layout in ("plain", "vision", "dotted")
     )
     assert others == [first, first]
 
@@ -97,12 +113,16 @@ def test_a_bad_idx_file_is_named_in_one_line(tmp_path, idx, name, spoil, cause):
     assert cause in line.partition(name)[2]
 
 
-@pytest.mark.parametrize(("name", "flags"), [("fashion_mnist", ["--epochs", 4]), ("online", ["--epochs", 3])])
+@pytest.mark.parametrize(
+    ("name", "flags"), [("fashion_mnist", ["--epochs", 4]), ("online", ["--epochs", 3])]
+)
 def test_an_interrupted_run_ends_with_the_same_weights(tmp_path, idx, name, flags):
     command = [BUILD / "bin" / name, *flags, "--save-every", 70]
     command += ["--data", write(tmp_path / "data", idx)] if name == "fashion_mnist" else []
     run(*command, "--out", tmp_path / "whole")
-    with subprocess.Popen([*map(str, command), "--out", tmp_path / "broken"], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*map(str, command), "--out", tmp_path / "broken"], stdout=subprocess.PIPE, text=True
+    ) as process:
         next(line for line in process.stdout if line.startswith("epoch 1"))
         process.send_signal(signal.SIGINT)
         assert "stopped by StopOnSignal" in process.stdout.read()
@@ -117,7 +137,9 @@ def test_linear_regression_converges_in_3000_epochs_and_not_in_500(tmp_path):
     assert 26 < early["metrics"]["train/loss"][499] < 37
     assert "--epochs 3000" in early["printed"]
     assert early["printed"].count("\nepoch ") == 50
-    late = example(tmp_path, "linear_regression", "--out", tmp_path, "--save-every", 1000, "--epochs", 3000)
+    late = example(
+        tmp_path, "linear_regression", "--out", tmp_path, "--save-every", 1000, "--epochs", 3000
+    )
     assert late["metrics"]["train/loss"][2999] == pytest.approx(4, abs=0.02)
     assert [*late["weight"], late["bias"]] == pytest.approx([2, -3, 10], abs=0.01)
     assert late["test_loss"] == pytest.approx(4, abs=0.6)
@@ -139,7 +161,9 @@ def test_devices(tmp_path):
     report = example(tmp_path, "devices", "--device", "cpu", "--precision", "bf16")
     assert report["devices"]["cpu"]["memory"] > 1e8
     assert "CUDA_VISIBLE_DEVICES" in report["printed"]
-    assert "the devices are: cpu" in run(BUILD / "bin/devices", "--device", "cuda:99", status=1).stderr
+    assert (
+        "the devices are: cpu" in run(BUILD / "bin/devices", "--device", "cuda:99", status=1).stderr
+    )
 
 
 def test_text_learns_the_same_from_a_windows_file(tmp_path):
@@ -148,7 +172,10 @@ def test_text_learns_the_same_from_a_windows_file(tmp_path):
     report = example(tmp_path, "text", "--data", ROOT / "LICENSE", "--epochs", 3)
     assert report["metrics"]["train/loss"][-1] < 3.2  # guessing gives 5.5
     assert len(report["samples"]) == 3
-    assert example(tmp_path, "text", "--data", tmp_path / "windows.txt", "--epochs", 3)["metrics"] == report["metrics"]
+    assert (
+        example(tmp_path, "text", "--data", tmp_path / "windows.txt", "--epochs", 3)["metrics"]
+        == report["metrics"]
+    )
 
 
 def test_gan_learns(tmp_path):

@@ -37,7 +37,9 @@ def nested():
 def forward(folder, model, weights, inputs, saved="saved.safetensors", status=0):
     save_file(inputs, folder / "input.safetensors")
     files = {name: folder / f"{name}.safetensors" for name in ("input", "output")}
-    done = drive("forward", model=model, weights=weights, save=folder / saved, status=status, **files)
+    done = drive(
+        "forward", model=model, weights=weights, save=folder / saved, status=status, **files
+    )
     return done.stderr if status else load_file(files["output"])["output"]
 
 
@@ -65,21 +67,34 @@ def test_a_model_goes_there_and_back(tmp_path, source, target):
 def test_every_dtype_keeps_its_bytes(tmp_path, source, target):
     names = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 uint16 uint32 uint64 float8_e4m3fn float8_e5m2"
     tensors = {name: torch.arange(15).view(3, 5).to(getattr(torch, name)) for name in names.split()}
-    tensors |= {"scalar": torch.tensor(float("inf")), "empty": torch.zeros(0, 3), 'é "x"': torch.ones(1)}
+    tensors |= {
+        "scalar": torch.tensor(float("inf")),
+        "empty": torch.zeros(0, 3),
+        'é "x"': torch.ones(1),
+    }
     save(tensors, tmp_path / f"from.{source}")
     drive("convert", **{"from": tmp_path / f"from.{source}", "to": tmp_path / f"to.{target}"})
     back = load(tmp_path / f"to.{target}")
     assert back.keys() == tensors.keys()
     for name, tensor in tensors.items():
         assert (back[name].dtype, back[name].shape) == (tensor.dtype, tensor.shape)
-        assert torch.equal(back[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8))
+        assert torch.equal(
+            back[name].reshape(-1).view(torch.uint8), tensor.reshape(-1).view(torch.uint8)
+        )
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_views_and_parameters_in_a_pt_file(tmp_path, protocol):
     base = torch.randn(6, 4)
-    tensors = {"turned": base.t(), "part": base[2:, 1], "wide": base[0].expand(9, 4), "p": nn.Parameter(base)}
-    torch.save(tensors | {"epoch": 3, "note": "text"}, tmp_path / "from.pth", pickle_protocol=protocol)
+    tensors = {
+        "turned": base.t(),
+        "part": base[2:, 1],
+        "wide": base[0].expand(9, 4),
+        "p": nn.Parameter(base),
+    }
+    torch.save(
+        tensors | {"epoch": 3, "note": "text"}, tmp_path / "from.pth", pickle_protocol=protocol
+    )
     drive("convert", **{"from": tmp_path / "from.pth", "to": tmp_path / "to.safetensors"})
     torch.testing.assert_close(load_file(tmp_path / "to.safetensors"), tensors, rtol=0, atol=0)
 
@@ -88,7 +103,11 @@ def test_shards_in_another_float_type(tmp_path):
     model, x = nested().bfloat16(), torch.randn(3, 2, 4, 4)
     shard_of = {key: f"part-{i % 2}.safetensors" for i, key in enumerate(model.state_dict())}
     for shard in set(shard_of.values()):
-        part = {key: value.clone() for key, value in model.state_dict().items() if shard_of[key] == shard}
+        part = {
+            key: value.clone()
+            for key, value in model.state_dict().items()
+            if shard_of[key] == shard
+        }
         save_file(part, tmp_path / shard)
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"metadata": {}, "weight_map": shard_of}), encoding="utf-8-sig")
@@ -103,7 +122,10 @@ def test_other_pt_files_get_advice_and_run_no_code(tmp_path):
     path, state = tmp_path / "model.pt", nested().state_dict()
     for write, advice in [
         (lambda: torch.save(nn.Linear(2, 2), path), "model.state_dict()"),
-        (lambda: torch.save(state, path, _use_new_zipfile_serialization=False), "before PyTorch 1.6"),
+        (
+            lambda: torch.save(state, path, _use_new_zipfile_serialization=False),
+            "before PyTorch 1.6",
+        ),
         (lambda: torch.jit.script(nn.Linear(2, 2)).save(path), "TorchScript"),
         (lambda: torch.save({"state_dict": state, "epoch": 1}, path), 'start with "state_dict."'),
         (lambda: torch.save({"a": torch.eye(2).to_sparse()}, path), "not a dense tensor"),
@@ -155,7 +177,15 @@ def test_the_unet_is_diffusers_own(tmp_path):
     output = forward(tmp_path, "unet", weights, {"x": x, "t": t})
     assert (output - model(x, t).sample).abs().max() < 1e-4
 
-    run(BUILD / "bin/unet", "--epochs", 1, "--weights", weights, "--save", tmp_path / "trained.safetensors")
+    run(
+        BUILD / "bin/unet",
+        "--epochs",
+        1,
+        "--weights",
+        weights,
+        "--save",
+        tmp_path / "trained.safetensors",
+    )
     trained = load_file(tmp_path / "trained.safetensors")
     assert (len(trained), sum(tensor.numel() for tensor in trained.values())) == (144, 677_539)
     assert 0 < (trained["conv_in.weight"] - model.conv_in.weight).abs().max() < 1.01e-3
@@ -176,7 +206,17 @@ def test_the_resnet_gives_timms_logits_and_fine_tunes(tmp_path):
     assert (forward(tmp_path, "resnet", weights, {"x": x}) - model(x)).abs().max() < 1e-3
 
     report = tmp_path / "report.json"
-    run(BUILD / "bin/finetune", "--weights", weights, "--samples", 1200, "--epochs", 1, "--json", report)
+    run(
+        BUILD / "bin/finetune",
+        "--weights",
+        weights,
+        "--samples",
+        1200,
+        "--epochs",
+        1,
+        "--json",
+        report,
+    )
     metrics = json.loads(report.read_text())["metrics"]
     assert len(metrics["train/loss"]) == 1
     assert metrics["valid/accuracy"][0] > 0.5

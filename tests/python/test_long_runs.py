@@ -21,7 +21,11 @@ def killed(tmp_path_factory):
     moments = random.Random(0)
     for kill in range(30):
         in_save = kill % 3 == 2
-        mishap = {"mishap": "kill_in_save", "bytes": moments.randint(3000, 12_000)} if in_save else {"mishap": "kill"}
+        mishap = (
+            {"mishap": "kill_in_save", "bytes": moments.randint(3000, 12_000)}
+            if in_save
+            else {"mishap": "kill"}
+        )
         drive("long_run", out=folder, at=moments.randint(1, 16), status=-signal.SIGKILL, **mishap)
         assert bool(list(folder.glob("*.partial"))) == in_save
     drive("long_run", out=folder)
@@ -31,14 +35,20 @@ def killed(tmp_path_factory):
 def test_thirty_kills_change_no_bit(unbroken, killed):
     assert weight_bytes(killed) == weight_bytes(unbroken)
     assert results(killed) == results(unbroken)
-    assert (killed / "best.safetensors").read_bytes() == (unbroken / "best.safetensors").read_bytes()
+    assert (killed / "best.safetensors").read_bytes() == (
+        unbroken / "best.safetensors"
+    ).read_bytes()
     assert not list(killed.glob("*.partial"))
 
 
 def test_the_csv_has_each_row_once(unbroken, killed):
     with (killed / "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
-    cells = [[name, int(row["epoch"]), int(row["updates"]), float(row[name])] for row in rows for name in list(row)[2:]]
+    cells = [
+        [name, int(row["epoch"]), int(row["updates"]), float(row[name])]
+        for row in rows
+        for name in list(row)[2:]
+    ]
     assert cells == results(unbroken)["history"]
 
 
@@ -49,14 +59,18 @@ def test_tensorboard_reads_each_point_once(unbroken, killed):
     for name in ("train/loss", "valid/accuracy"):
         expected = [record for record in results(unbroken)["history"] if record[0] == name]
         assert [event.step for event in reader.Scalars(name)] == [record[2] for record in expected]
-        assert [event.value for event in reader.Scalars(name)] == pytest.approx([record[3] for record in expected])
+        assert [event.value for event in reader.Scalars(name)] == pytest.approx(
+            [record[3] for record in expected]
+        )
 
 
 def test_python_opens_a_checkpoint(unbroken):
     with safe_open(max(unbroken.glob("checkpoint-*")), "np") as file:
         assert file.metadata()["torchloop"] == "1"
         assert file.get_tensor("model/net/0.weight").shape == (16, 4)
-        assert file.get_tensor("optimizer/opt/state/net/0.weight/step") == results(unbroken)["updates"]
+        assert (
+            file.get_tensor("optimizer/opt/state/net/0.weight/step") == results(unbroken)["updates"]
+        )
 
 
 def test_a_signal_saves_and_a_second_interrupt_ends_the_process(tmp_path, unbroken):

@@ -46,23 +46,29 @@ at::Tensor on_host(const at::Tensor& tensor) {
       tensor.storage().mutable_data(), [alive = tensor.storage()](void*) {}, c10::kCPU);
   c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(data),
                        c10::GetDefaultCPUAllocator(), /*resizable=*/true);
-  auto host = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
-  host.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  auto host = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  host.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
   return host;
 }
 
-at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<at::ScalarType> dtype,
-                         std::optional<at::Layout>, std::optional<at::Device> on, std::optional<bool>) {
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                         std::optional<at::Device> on, std::optional<bool>) {
   const c10::OptionalDeviceGuard current(on);
   return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(hardware::type),
-                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                           c10::dtype_or_default(dtype));
 }
 
-at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
-                 std::optional<at::Device> on, std::optional<bool>, std::optional<at::MemoryFormat> format) {
+at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout>, std::optional<at::Device> on, std::optional<bool>,
+                 std::optional<at::MemoryFormat> format) {
   const c10::OptionalDeviceGuard current(on);
   return at::detail::empty_generic(sizes, c10::GetAllocator(hardware::type),
-                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype), format);
+                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   c10::dtype_or_default(dtype), format);
 }
 
 void take_memory(const at::Tensor& tensor, const at::Tensor& from) {
@@ -71,9 +77,11 @@ void take_memory(const at::Tensor& tensor, const at::Tensor& from) {
   impl->set_sizes_and_strides(from.sizes(), from.strides(), 0);
 }
 
-const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
+const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes,
+                         std::optional<at::MemoryFormat> format) {
   if (tensor.sizes() == sizes) return tensor;
-  if (tensor.numel() < c10::multiply_integers(sizes)) take_memory(tensor, at::empty(sizes, tensor.options(), format));
+  if (tensor.numel() < c10::multiply_integers(sizes))
+    take_memory(tensor, at::empty(sizes, tensor.options(), format));
   else tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   return tensor;
 }
@@ -91,7 +99,8 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
 }
 
 /// Replaces each tensor in an argument or a result.
-c10::IValue replaced(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& replace) {
+c10::IValue replaced(const c10::IValue& value,
+                     const std::function<at::Tensor(const at::Tensor&)>& replace) {
   if (value.isDevice()) return c10::Device(c10::kCPU);
   if (value.isTensor()) return value.toTensor().defined() ? replace(value.toTensor()) : value;
   if (!value.isList()) return value;
@@ -102,11 +111,13 @@ c10::IValue replaced(const c10::IValue& value, const std::function<at::Tensor(co
 
 std::vector<at::Tensor> tensors_in(const torch::jit::Stack& values) {
   std::vector<at::Tensor> tensors;
-  for (const auto& value : values) replaced(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+  for (const auto& value : values)
+    replaced(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
   return tensors;
 }
 
-c10::Device common_device(const c10::OperatorHandle& operation, const std::vector<at::Tensor>& tensors) {
+c10::Device common_device(const c10::OperatorHandle& operation,
+                          const std::vector<at::Tensor>& tensors) {
   std::optional<c10::Device> common;
   for (const auto& tensor : tensors) {
     if (tensor.is_cpu() && tensor.dim() == 0) continue;  // a number, as CUDA allows too
@@ -124,12 +135,16 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
   const auto where = common_device(operation, given);
   std::map<const void*, at::Tensor> host_of, device_of;
   for (const auto& tensor : given) {
-    const auto& host = host_of.try_emplace(tensor.unsafeGetTensorImpl(), on_host(tensor)).first->second;
+    const auto& host =
+        host_of.try_emplace(tensor.unsafeGetTensorImpl(), on_host(tensor)).first->second;
     device_of[host.unsafeGetTensorImpl()] = tensor;
   }
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    arguments[i] = replaced(arguments[i], [&](const at::Tensor& tensor) { return host_of[tensor.unsafeGetTensorImpl()]; });
-    if (schema.arguments()[i].name() == "generator" && arguments[i].isNone()) arguments[i] = hardware::generator(where.index());
+    arguments[i] = replaced(arguments[i], [&](const at::Tensor& tensor) {
+      return host_of[tensor.unsafeGetTensorImpl()];
+    });
+    if (schema.arguments()[i].name() == "generator" && arguments[i].isNone())
+      arguments[i] = hardware::generator(where.index());
   }
   const auto call = [operation, arguments] {
     auto values = arguments;
@@ -142,10 +157,13 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
   const auto results = call();
   std::vector<at::Tensor> outputs;
   for (const auto& result : results) {
-    if (result.isScalar() || schema.name() == "aten::nonzero" || schema.name() == "aten::masked_select") hardware::host_waits();
+    if (result.isScalar() || schema.name() == "aten::nonzero" ||
+        schema.name() == "aten::masked_select")
+      hardware::host_waits();
     stack->push_back(replaced(result, [&](const at::Tensor& host) {
       auto tensor = device_of[host.unsafeGetTensorImpl()];
-      const bool in_place = tensor.defined() && tensor.sizes() == host.sizes() && tensor.const_data_ptr() == host.const_data_ptr();
+      const bool in_place = tensor.defined() && tensor.sizes() == host.sizes() &&
+                            tensor.const_data_ptr() == host.const_data_ptr();
       if (!in_place) {
         const auto fresh = at::empty_like(host, host.options().device(where));
         on_host(fresh).copy_(host);
@@ -165,7 +183,9 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
   });
 }
 
-torch::CppFunction host_kernel() { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(); }
+torch::CppFunction host_kernel() {
+  return torch::CppFunction::makeFromBoxedFunction<&run_on_host>();
+}
 
 std::unique_ptr<torch::Library> library(const char* space, c10::DispatchKey key) {
   return std::make_unique<torch::Library>(torch::Library::IMPL, space, key, __FILE__, __LINE__);
@@ -180,11 +200,15 @@ void register_kernels() {
   kernels->impl("resize_", &resize);
   kernels->impl("_copy_from", &copy_from);
   kernels->impl("as_strided", &at::native::as_strided_tensorimpl);
-  kernels->impl("view", static_cast<at::Tensor (*)(const at::Tensor&, c10::IntArrayRef)>(&at::native::view));
+  kernels->impl(
+      "view", static_cast<at::Tensor (*)(const at::Tensor&, c10::IntArrayRef)>(&at::native::view));
   kernels->impl("_reshape_alias", &at::native::_reshape_alias);
-  kernels->impl("record_stream", [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
-  kernels->impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
-  for (const auto* name : {"convolution", "convolution_backward", "mse_loss"}) kernels->impl(name, host_kernel());
+  kernels->impl("record_stream",
+                [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
+  kernels->impl("_has_compatible_shallow_copy_type",
+                [](const at::Tensor&, const at::Tensor&) { return true; });
+  for (const auto* name : {"convolution", "convolution_backward", "mse_loss"})
+    kernels->impl(name, host_kernel());
 
   static const auto uncast = library("_", c10::DispatchKey::AutocastPrivateUse1);
   uncast->fallback(torch::CppFunction::makeFallthrough());
@@ -211,8 +235,10 @@ struct Capturer final : torchloop::detail::Capturer {
   std::unique_ptr<torchloop::detail::Graph> capture(const std::function<void()>& work) override {
     // The work does run, for its shapes, and is then taken back.
     std::map<std::int64_t, std::string> before;
-    for (const auto& [data, block] : machine().blocks) before[block.born].assign(static_cast<const char*>(data), block.bytes);
-    std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator(), hardware::generator(0), hardware::generator(1)};
+    for (const auto& [data, block] : machine().blocks)
+      before[block.born].assign(static_cast<const char*>(data), block.bytes);
+    std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator(),
+                                          hardware::generator(0), hardware::generator(1)};
     std::vector<at::Tensor> random;
     random.reserve(generators.size());
     for (const auto& generator : generators) random.push_back(generator.get_state());
@@ -221,7 +247,8 @@ struct Capturer final : torchloop::detail::Capturer {
     const auto take_back = c10::make_scope_exit([&] {
       machine().capturing = false;
       for (const auto& [data, block] : machine().blocks) {
-        if (before.contains(block.born)) before[block.born].copy(static_cast<char*>(data), block.bytes);
+        if (before.contains(block.born))
+          before[block.born].copy(static_cast<char*>(data), block.bytes);
         else std::memset(data, 0xff, block.bytes);
       }
       for (std::size_t i = 0; i < random.size(); ++i) generators[i].set_state(random[i]);
@@ -258,7 +285,8 @@ void set_fused_kernels(bool present) {
   kernels.reset();
   if (!present) return;
   kernels = library("aten", c10::DispatchKey::PrivateUse1);
-  for (const auto* name : {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}) kernels->impl(name, host_kernel());
+  for (const auto* name : {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"})
+    kernels->impl(name, host_kernel());
 }
 
 torch::Device device(int index) { return {hardware::type, static_cast<c10::DeviceIndex>(index)}; }

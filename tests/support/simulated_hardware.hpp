@@ -56,7 +56,8 @@ struct Memory final : c10::Allocator {
     auto& state = machine();
     const std::scoped_lock lock(state.mutex);
     const auto needed = state.used + static_cast<std::int64_t>(bytes);
-    TORCH_CHECK_WITH(OutOfMemoryError, needed <= state.counters.byte_limit, "simulated: out of memory");
+    TORCH_CHECK_WITH(OutOfMemoryError, needed <= state.counters.byte_limit,
+                     "simulated: out of memory");
     void* data = c10::alloc_cpu(std::max<std::size_t>(bytes, 1));
     state.blocks[data] = {bytes, current_stream, ++state.clock};
     state.used = needed;
@@ -70,7 +71,9 @@ struct Memory final : c10::Allocator {
     c10::free_cpu(data);
   }
 
-  void copy_data(void* to, const void* from, std::size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, std::size_t count) const override {
+    default_copy_data(to, from, count);
+  }
 };
 
 struct PinnedMemory final : c10::Allocator {
@@ -87,11 +90,15 @@ struct PinnedMemory final : c10::Allocator {
     c10::free_cpu(data);
   }
 
-  void copy_data(void* to, const void* from, std::size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, std::size_t count) const override {
+    default_copy_data(to, from, count);
+  }
 };
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  static c10::Stream stream(c10::Device on, c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, on, id); }
+  static c10::Stream stream(c10::Device on, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, on, id);
+  }
 
   c10::DeviceType type() const override { return hardware::type; }
   c10::DeviceIndex deviceCount() const noexcept override { return 2; }
@@ -115,19 +122,24 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeDevice(c10::DeviceIndex) const override { host_waits(); }
 
   // An event is the time at which it was recorded on the side stream.
-  void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
+  void record(void** event, const c10::Stream& on, c10::DeviceIndex,
+              c10::EventFlag) const override {
     if (*event == nullptr) *event = new std::int64_t;
     *static_cast<std::int64_t*>(*event) = on.id() == 1 ? machine().clock : 0;
   }
   void block(void* event, const c10::Stream& on) const override {
-    if (on.id() == 0) machine().waited = std::max(machine().waited, *static_cast<std::int64_t*>(event));
+    if (on.id() == 0)
+      machine().waited = std::max(machine().waited, *static_cast<std::int64_t*>(event));
   }
   bool queryEvent(void*) const override { return true; }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<std::int64_t*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<std::int64_t*>(event);
+  }
 };
 
 inline const at::Generator& generator(c10::DeviceIndex index) {
-  static const std::array generators{at::detail::createCPUGenerator(), at::detail::createCPUGenerator()};
+  static const std::array generators{at::detail::createCPUGenerator(),
+                                     at::detail::createCPUGenerator()};
   return generators.at(static_cast<std::size_t>(index < 0 ? current_device : index));
 }
 
@@ -136,7 +148,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::DeviceIndex deviceCount() const override { return 2; }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override { return generator(index); }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return generator(index);
+  }
   bool isPinnedPtr(const void* data) const override { return machine().pinned.contains(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override {
     static PinnedMemory memory;

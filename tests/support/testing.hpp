@@ -32,7 +32,9 @@ using Rows = tl::Loader<tl::TensorSource<tl::Batch>>;
 using StepFunction = std::function<void(tl::Step&, tl::Batch)>;
 
 /// The simulated device, or CUDA where there is a GPU.
-inline torch::Device accelerator() { return simulated::install() ? simulated::device() : torch::Device("cuda:0"); }
+inline torch::Device accelerator() {
+  return simulated::install() ? simulated::device() : torch::Device("cuda:0");
+}
 
 inline torch::Device each_device() { return GENERATE(torch::Device(torch::kCPU), accelerator()); }
 
@@ -50,8 +52,9 @@ inline std::string failure_of(const std::function<void()>& work) {
   return "(no failure)";
 }
 
-#define CHECK_FAILS(expression, text) \
-  CHECK_THAT(testing::failure_of([&] { static_cast<void>(expression); }), testing::ContainsSubstring(text))
+#define CHECK_FAILS(expression, text)                                     \
+  CHECK_THAT(testing::failure_of([&] { static_cast<void>(expression); }), \
+             testing::ContainsSubstring(text))
 
 /// The same weights on each call with one seed.
 inline nn::Sequential small_net(torch::Dtype dtype = torch::kFloat, std::uint64_t seed = 1) {
@@ -98,11 +101,14 @@ inline double distance(const Tensors& a, const Tensors& b) {
   return torch::cat(differences).max().item<double>();
 }
 
-inline double distance(const nn::Module& a, const nn::Module& b) { return distance(weights(a), weights(b)); }
+inline double distance(const nn::Module& a, const nn::Module& b) {
+  return distance(weights(a), weights(b));
+}
 
 /// The loop that a LibTorch user writes.
-inline void plain_loop(nn::Sequential& net, torch::optim::Optimizer& optimizer, const Batches& batches,
-                       int epochs = 1, const std::function<void()>& before_update = [] {}) {
+inline void plain_loop(
+    nn::Sequential& net, torch::optim::Optimizer& optimizer, const Batches& batches, int epochs = 1,
+    const std::function<void()>& before_update = [] {}) {
   for (int epoch = 0; epoch < epochs; ++epoch) {
     for (const auto& batch : batches) {
       optimizer.zero_grad();
@@ -115,8 +121,11 @@ inline void plain_loop(nn::Sequential& net, torch::optim::Optimizer& optimizer, 
 
 /// The usual case, on `small_net`.
 struct Usual {
-  explicit Usual(const tl::RuntimeOptions& options = {.device = "cpu"}, const nn::Sequential& model = small_net())
-      : rt(options), net(rt.model("net", model)), opt(rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.01})),
+  explicit Usual(const tl::RuntimeOptions& options = {.device = "cpu"},
+                 const nn::Sequential& model = small_net())
+      : rt(options),
+        net(rt.model("net", model)),
+        opt(rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.01})),
         trainer(rt, tl::supervised(net, opt, tl::cross_entropy, tl::accuracy)) {}
 
   tl::Runtime rt;
@@ -129,7 +138,9 @@ struct Usual {
 /// gradients.
 struct OneWeight {
   explicit OneWeight(const tl::RuntimeOptions& options = {.device = "cpu"})
-      : rt(options), weight(rt.model("net", nn::Module())->register_parameter("weight", torch::zeros({}, rt.device()))),
+      : rt(options),
+        weight(rt.model("net", nn::Module())
+                   ->register_parameter("weight", torch::zeros({}, rt.device()))),
         opt(rt.optimizer<tl::SGD>("opt", weight, {.lr = 1})) {}
 
   /// A step whose gradient is the mean of the batch's input.
@@ -146,12 +157,16 @@ struct OneWeight {
   tl::Optimizer opt;
 };
 
-inline tl::Batch filled(std::int64_t samples, double value) { return {torch::full({samples}, value)}; }
+inline tl::Batch filled(std::int64_t samples, double value) {
+  return {torch::full({samples}, value)};
+}
 
 /// Hooks from lambdas.
 struct Hooks : tl::Callback {
   using Hook = std::function<void(tl::Run&)>;
-  Hooks(Hook after_update, Hook after_epoch = [](tl::Run&) {}) : update(std::move(after_update)), epoch(std::move(after_epoch)) {}
+  Hooks(
+      Hook after_update, Hook after_epoch = [](tl::Run&) {})
+      : update(std::move(after_update)), epoch(std::move(after_epoch)) {}
   void on_update_end(tl::Run& run) override { update(run); }
   void on_epoch_end(tl::Run& run) override { epoch(run); }
   Hook update, epoch;
@@ -181,7 +196,8 @@ class Folder {
   std::filesystem::path operator/(const std::string& name) const { return path / name; }
   std::set<std::string> names() const {
     std::set<std::string> found;
-    for (const auto& entry : std::filesystem::directory_iterator(path)) found.insert(entry.path().filename());
+    for (const auto& entry : std::filesystem::directory_iterator(path))
+      found.insert(entry.path().filename());
     return found;
   }
 
@@ -200,7 +216,8 @@ inline void write_file(const std::filesystem::path& path, const std::string& byt
 
 inline std::string printed_by(const std::function<void()>& work) {
   const std::ostringstream text;
-  const auto restore = c10::make_scope_exit([before = std::cout.rdbuf(text.rdbuf())] { std::cout.rdbuf(before); });
+  const auto restore =
+      c10::make_scope_exit([before = std::cout.rdbuf(text.rdbuf())] { std::cout.rdbuf(before); });
   work();
   return text.str();
 }

@@ -14,7 +14,8 @@ TEST_CASE("every benchmark runs on an accelerator, and its sides agree", "[devic
     trial.run(2);
     const double result = trial.result();
     CHECK(result > 0);
-    CHECK(result == Approx(first_result.try_emplace(entry.comparison, result).first->second).epsilon(0.01));
+    CHECK(result ==
+          Approx(first_result.try_emplace(entry.comparison, result).first->second).epsilon(0.01));
   }
 }
 

@@ -11,7 +11,8 @@ struct Scripted : OneWeight {
   explicit Scripted(const std::vector<double>& losses)
       : trainer(rt, [this, losses](tl::Step& context, const tl::Batch&) {
           context.minimize(opt, weight * 1);
-          const double loss = context.training() ? 0 : losses.at(static_cast<std::size_t>(opt.updates() - 1));
+          const double loss =
+              context.training() ? 0 : losses.at(static_cast<std::size_t>(opt.updates() - 1));
           context.mean("loss", loss);
           context.mean("accuracy", loss);
         }) {}
@@ -49,7 +50,8 @@ TEST_CASE("EarlyStopping heeds its goal, patience and min_delta") {
   CHECK(epochs_with({.goal = tl::Goal::maximize, .patience = 1}) == 2);
   CHECK(epochs_with({.metric = "valid/accuracy", .patience = 2}) == 3);
   CHECK(epochs_with({.metric = "train/loss", .patience = 4}) == 5);
-  CHECK_FAILS(epochs_with({.metric = "val/loss"}), "train/loss, train/accuracy, valid/loss, valid/accuracy");
+  CHECK_FAILS(epochs_with({.metric = "val/loss"}),
+              "train/loss, train/accuracy, valid/loss, valid/accuracy");
 }
 
 TEST_CASE("patience goes on across a resume, and a run that stopped stays stopped") {
@@ -72,7 +74,8 @@ TEST_CASE("the best checkpoint is kept") {
   Scripted run({3, 1, 2, 4});
   run.trainer.add(tl::Checkpointing({.directory = folder.path, .keep = 1, .best = "valid/loss"}));
   run.fit(4);
-  CHECK(folder.names() == std::set<std::string>{".lock", "best.safetensors", "checkpoint-00000004.safetensors"});
+  CHECK(folder.names() ==
+        std::set<std::string>{".lock", "best.safetensors", "checkpoint-00000004.safetensors"});
   const OneWeight later;
   later.rt.load(folder / "best.safetensors");
   CHECK(later.value() == -2);
@@ -118,8 +121,11 @@ TEST_CASE("weights that are not finite never replace a good checkpoint", "[devic
   });
   trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 2, .keep = 1}));
   trainer.add(tl::StopOnNonFinite());
-  const auto history = trainer.fit(Batches{filled(1, 1), filled(1, 1), filled(1, NAN), filled(1, 1), filled(1, 1)});
-  CHECK_THAT(history.stopped_by(), ContainsSubstring(loss_shows_it ? "train/loss is not finite at update 3" : "after update 4"));
+  const auto history =
+      trainer.fit(Batches{filled(1, 1), filled(1, 1), filled(1, NAN), filled(1, 1), filled(1, 1)});
+  CHECK_THAT(
+      history.stopped_by(),
+      ContainsSubstring(loss_shows_it ? "train/loss is not finite at update 3" : "after update 4"));
   CHECK(folder.names() == std::set<std::string>{".lock", "checkpoint-00000002.safetensors"});
 }
 
@@ -127,7 +133,8 @@ TEST_CASE("a signal finishes the update, saves, and brings the earlier handler b
   const int number = GENERATE(SIGINT, SIGTERM, SIGUSR1);
   own_handler_calls = 0;
   const auto earlier = std::signal(number, [](int) { own_handler_calls = own_handler_calls + 1; });
-  const auto restore = c10::make_scope_exit([&] { static_cast<void>(std::signal(number, earlier)); });
+  const auto restore =
+      c10::make_scope_exit([&] { static_cast<void>(std::signal(number, earlier)); });
   const Folder folder;
   const OneWeight one;
   int calls = 0;
@@ -165,16 +172,20 @@ TEST_CASE("a CSV log has one header and each row once after a crash, and names s
     trainer.add(tl::CsvLog(folder / "logs/metrics.csv"));
     trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 3, .resume = true}));
     trainer.add(crash_at(crash));
-    trainer.fit(Batches(2, filled(1, 1)), Batches{filled(1, 1)}, {.epochs = 3, .validate_every_updates = 3});
+    trainer.fit(Batches(2, filled(1, 1)), Batches{filled(1, 1)},
+                {.epochs = 3, .validate_every_updates = 3});
   };
   CHECK_THROWS_AS(run(5), std::domain_error);
   run(0);
   CHECK(read_file(folder / "logs/metrics.csv") ==
-        "epoch,updates,\"train/=a,\"\"b\"\"\",valid/weight\n1,2,0.5,\n2,3,,-3\n2,4,0.5,\n3,6,0.5,-6\n");
+        "epoch,updates,\"train/=a,\"\"b\"\"\",valid/"
+        "weight\n1,2,0.5,\n2,3,,-3\n2,4,0.5,\n3,6,0.5,-6\n");
 }
 
 TEST_CASE("Profile puts the time where it was spent") {
-  const auto nap = [](int milliseconds) { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); };
+  const auto nap = [](int milliseconds) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+  };
   const OneWeight one;
   tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch& batch) {
     nap(step.training() ? 10 : 40);
@@ -182,8 +193,10 @@ TEST_CASE("Profile puts the time where it was spent") {
   });
   trainer.add(Hooks([&](tl::Run&) { nap(5); }));
   const auto& timings = trainer.add(tl::Profile()).timings();
-  const auto slow = std::views::iota(0, 2) | std::views::transform([&](int) { return nap(15), filled(1, 1); });
-  CHECK_THAT(printed_by([&] { trainer.fit(slow, Batches{filled(1, 1)}); }), ContainsSubstring("waiting for data"));
+  const auto slow =
+      std::views::iota(0, 2) | std::views::transform([&](int) { return nap(15), filled(1, 1); });
+  CHECK_THAT(printed_by([&] { trainer.fit(slow, Batches{filled(1, 1)}); }),
+             ContainsSubstring("waiting for data"));
   // Lower bounds only, which hold on any machine.
   CHECK(timings.data >= 0.03);
   CHECK(timings.step >= 0.02);

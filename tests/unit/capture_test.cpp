@@ -12,15 +12,18 @@ StepFunction recorded(const StepFunction& step) {
 }
 
 struct Capturable {
-  Capturable(bool capture, tl::Precision precision = tl::Precision::fp32, bool token_weights = false)
+  Capturable(bool capture, tl::Precision precision = tl::Precision::fp32,
+             bool token_weights = false)
       : rt({.device = accelerator(), .precision = precision, .seed = 0}),
-        net(rt.model("net", nn::Sequential{nn::Linear(nn::LinearOptions(4, 8).bias(false)), nn::BatchNorm1d(8), nn::Tanh(), nn::Linear(8, 3)})),
+        net(rt.model("net", nn::Sequential{nn::Linear(nn::LinearOptions(4, 8).bias(false)),
+                                           nn::BatchNorm1d(8), nn::Tanh(), nn::Linear(8, 3)})),
         opt(rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.05})),
         trainer(rt, (capture ? recorded : [](const StepFunction& step) { return step; })(
                         [this, token_weights](tl::Step& step, const tl::Batch& batch) {
                           calls += step.training() ? 1 : 0;
                           const auto loss = tl::cross_entropy(net(batch.input), batch.target);
-                          if (token_weights) step.minimize(opt, loss, {.weight = batch.target.sum()});
+                          if (token_weights)
+                            step.minimize(opt, loss, {.weight = batch.target.sum()});
                           else step.minimize(opt, loss);
                           step.mean("loss", loss);
                         })) {
@@ -49,7 +52,8 @@ TEST_CASE("a captured step trains as the plain one does, under a schedule", "[de
 
   const double rounding = precision == tl::Precision::fp32 ? 1e-5 : 1e-2;
   CHECK(distance(*captured.net, *plain.net) < rounding);
-  for (const auto& name : expected.names()) CHECK(found.last(name) == Approx(expected.last(name)).margin(rounding));
+  for (const auto& name : expected.names())
+    CHECK(found.last(name) == Approx(expected.last(name)).margin(rounding));
   CHECK(captured.opt.updates() == plain.opt.updates());
   CHECK(captured.calls == 2 * (3 + 1));  // two shapes, each warmed up and then recorded
 }
@@ -112,7 +116,9 @@ TEST_CASE("a step that reads the device cannot be captured") {
 TEST_CASE("on a device that cannot capture, the step runs as it is") {
   const OneWeight one;
   int calls = 0;
-  tl::Trainer trainer(one.rt, tl::captured([&](tl::Step& step, const tl::Batch&) { step.minimize(one.opt, one.weight * ++calls); }));
+  tl::Trainer trainer(one.rt, tl::captured([&](tl::Step& step, const tl::Batch&) {
+                        step.minimize(one.opt, one.weight * ++calls);
+                      }));
   trainer.fit(Batches(6, filled(1, 1)));
   CHECK(one.value() == -21);
 }

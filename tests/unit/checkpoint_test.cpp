@@ -14,15 +14,18 @@ Rows shuffled() { return rows(small_data(38), {.batch_size = 8, .shuffle = true}
 
 struct Sampled : torch::data::Dataset<Sampled> {
   torch::data::Example<> get(std::size_t index) override {
-    return {data.input[static_cast<std::int64_t>(index)], data.target[static_cast<std::int64_t>(index)]};
+    return {data.input[static_cast<std::int64_t>(index)],
+            data.target[static_cast<std::int64_t>(index)]};
   }
   std::optional<std::size_t> size() const override { return 38; }
   tl::Batch data = small_data(38);
 };
 
 /// Runs `usual` to `epochs` with checkpoints in `folder`, unless it crashes at an update.
-tl::History resume(Usual& usual, const Folder& folder, std::int64_t epochs, std::int64_t crash = 0) {
-  usual.trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 2, .resume = true}));
+tl::History resume(Usual& usual, const Folder& folder, std::int64_t epochs,
+                   std::int64_t crash = 0) {
+  usual.trainer.add(
+      tl::Checkpointing({.directory = folder.path, .every_updates = 2, .resume = true}));
   usual.trainer.add(crash_at(crash));
   return usual.trainer.fit(shuffled(), shuffled(), {.epochs = epochs});
 }
@@ -41,7 +44,8 @@ struct Warnings : c10::WarningHandler {
 }  // namespace
 
 TEST_CASE("a run that crashes at any update resumes bit for bit", "[device]") {
-  const tl::RuntimeOptions options{.device = each_device(), .precision = GENERATE(tl::Precision::fp32, tl::Precision::fp16)};
+  const tl::RuntimeOptions options{.device = each_device(),
+                                   .precision = GENERATE(tl::Precision::fp32, tl::Precision::fp16)};
   const auto run = [&](const Folder& folder, std::int64_t crash) {
     Usual usual(options, noisy_net());
     usual.opt.schedule(tl::cosine({.updates = 15}));
@@ -63,7 +67,8 @@ TEST_CASE("a run that crashes at any update resumes bit for bit", "[device]") {
 TEST_CASE("a LibTorch loader that shuffles is resumed by skipping") {
   const auto run = [](const Folder& folder, std::int64_t crash) {
     Usual usual({.device = "cpu"}, noisy_net());
-    usual.trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 1, .resume = true}));
+    usual.trainer.add(
+        tl::Checkpointing({.directory = folder.path, .every_updates = 1, .resume = true}));
     usual.trainer.add(crash_at(crash));
     return usual.trainer.fit(torch::data::make_data_loader(Sampled(), 8), {.epochs = 3});
   };
@@ -82,11 +87,13 @@ TEST_CASE("saved after epoch 2, a run of 2 epochs does none and a run of 3 does 
     CHECK(std::ssize(resume(usual, folder, epochs).series("valid/loss")) == epochs);
     CHECK(updates == expected);
   }
-  CHECK(folder.names() == std::set<std::string>{".lock", "checkpoint-00000014.safetensors", "checkpoint-00000015.safetensors"});
+  CHECK(folder.names() == std::set<std::string>{".lock", "checkpoint-00000014.safetensors",
+                                                "checkpoint-00000015.safetensors"});
 }
 
 TEST_CASE("a checkpoint of one device resumes on another", "[device]") {
-  const auto [first, second] = GENERATE(std::pair{torch::Device("cpu"), accelerator()}, std::pair{accelerator(), torch::Device("cpu")});
+  const auto [first, second] = GENERATE(std::pair{torch::Device("cpu"), accelerator()},
+                                        std::pair{accelerator(), torch::Device("cpu")});
   const Folder folder;
   Usual before({.device = first});
   before.trainer.add(tl::WeightAverage());
@@ -103,17 +110,24 @@ TEST_CASE("each optimizer's moments are found by parameter name", "[device]") {
   namespace optim = torch::optim;
   const int kind = GENERATE(range(0, 6));
   const auto device = each_device();
-  const auto run = [&](bool reversed, const std::function<void(const tl::Runtime&)>& before, const std::function<void(const tl::Runtime&)>& after) {
+  const auto run = [&](bool reversed, const std::function<void(const tl::Runtime&)>& before,
+                       const std::function<void(const tl::Runtime&)>& after) {
     const tl::Runtime rt({.device = device});
     const auto net = rt.model("net", small_net());
     auto parameters = net->parameters();
     if (reversed) std::ranges::reverse(parameters);
-    const auto opt = kind == 0   ? rt.optimizer<optim::SGD>("opt", parameters, optim::SGDOptions(0.1).momentum(0.9))
-                     : kind == 1 ? rt.optimizer<optim::Adam>("opt", parameters, optim::AdamOptions().amsgrad(true))
-                     : kind == 2 ? rt.optimizer<optim::AdamW>("opt", parameters, optim::AdamWOptions())
-                     : kind == 3 ? rt.optimizer<optim::RMSprop>("opt", parameters, optim::RMSpropOptions().centered(true).momentum(0.5))
-                     : kind == 4 ? rt.optimizer<optim::Adagrad>("opt", parameters, optim::AdagradOptions().lr_decay(0.1))
-                                 : rt.optimizer<tl::SGD>("opt", parameters, {.lr = 0.1, .momentum = 0.9, .dampening = 0.5});
+    const auto opt =
+        kind == 0
+            ? rt.optimizer<optim::SGD>("opt", parameters, optim::SGDOptions(0.1).momentum(0.9))
+        : kind == 1
+            ? rt.optimizer<optim::Adam>("opt", parameters, optim::AdamOptions().amsgrad(true))
+        : kind == 2 ? rt.optimizer<optim::AdamW>("opt", parameters, optim::AdamWOptions())
+        : kind == 3 ? rt.optimizer<optim::RMSprop>(
+                          "opt", parameters, optim::RMSpropOptions().centered(true).momentum(0.5))
+        : kind == 4
+            ? rt.optimizer<optim::Adagrad>("opt", parameters, optim::AdagradOptions().lr_decay(0.1))
+            : rt.optimizer<tl::SGD>("opt", parameters,
+                                    {.lr = 0.1, .momentum = 0.9, .dampening = 0.5});
     before(rt);
     tl::Trainer trainer(rt, tl::supervised(net, opt, tl::cross_entropy));
     trainer.fit(shuffled(), {.epochs = 1});
@@ -123,8 +137,11 @@ TEST_CASE("each optimizer's moments are found by parameter name", "[device]") {
   };
   const Folder folder;
   const auto nothing = [](const tl::Runtime&) {};
-  const auto expected = run(false, nothing, [&](const tl::Runtime& rt) { rt.save(folder / "saved"); });
-  CHECK(distance(run(true, [&](const tl::Runtime& rt) { rt.load(folder / "saved"); }, nothing), expected) == 0);
+  const auto expected =
+      run(false, nothing, [&](const tl::Runtime& rt) { rt.save(folder / "saved"); });
+  CHECK(distance(run(
+                     true, [&](const tl::Runtime& rt) { rt.load(folder / "saved"); }, nothing),
+                 expected) == 0);
 }
 
 TEST_CASE("a loop of one's own resumes with what it tracks") {
@@ -146,9 +163,11 @@ TEST_CASE("a loop of one's own resumes with what it tracks") {
     if (load) usual.rt.load(folder / "saved");
     for (; epoch < 3; ++epoch) {
       for (const auto& [x, y] : usual.rt.batches(train)) {
-        const auto loss = tl::cross_entropy(usual.net(x + torch::rand({4}, generator)), y) * static_cast<double>(random() % 3);
+        const auto loss = tl::cross_entropy(usual.net(x + torch::rand({4}, generator)), y) *
+                          static_cast<double>(random() % 3);
         usual.opt.backward(loss);
-        if (usual.opt.updates() == 6) CHECK_FAILS(usual.rt.save(folder / "saved"), "middle of an update");
+        if (usual.opt.updates() == 6)
+          CHECK_FAILS(usual.rt.save(folder / "saved"), "middle of an update");
         usual.opt.step();
         total.add(loss);
         trace = trace.defined() ? torch::cat({trace, y}) : y;
@@ -173,7 +192,8 @@ TEST_CASE("a checkpoint with any one byte changed is refused") {
     changed[i] = static_cast<char>(changed[i] ^ (1 << i % 8));
     write_file(folder / "changed", changed);
     CAPTURE(i);
-    REQUIRE_THAT(failure_of([&] { one.rt.load(folder / "changed"); }), ContainsSubstring("cannot use"));
+    REQUIRE_THAT(failure_of([&] { one.rt.load(folder / "changed"); }),
+                 ContainsSubstring("cannot use"));
   }
 }
 
@@ -187,7 +207,8 @@ TEST_CASE("a damaged newest checkpoint is reported, and the one before it used")
   CHECK(resume(second, folder, 2) == resume(whole, Folder(), 2));
   CHECK_THAT(warnings.text, ContainsSubstring("00000005.safetensors: its checksum does not match"));
 
-  for (const auto* name : {"checkpoint-00000008.safetensors", "checkpoint-00000010.safetensors"}) damage(folder / name);
+  for (const auto* name : {"checkpoint-00000008.safetensors", "checkpoint-00000010.safetensors"})
+    damage(folder / name);
   for (int attempt = 0; attempt < 2; ++attempt) {
     Usual third;
     CHECK_FAILS(resume(third, folder, 3), "every checkpoint");
@@ -248,7 +269,8 @@ TEST_CASE("a newer format version is refused, and is not taken for damage") {
   bytes.replace(bytes.find(R"("torchloop":"1")"), 15, R"("torchloop":"2")");
   const auto digits = bytes.find(R"("crc32c":")") + 10;
   bytes.replace(digits, 8, "00000000");
-  write_file(file, bytes.replace(digits, 8, tl::detail::checksum_digits(tl::detail::crc32c(bytes))));
+  write_file(file,
+             bytes.replace(digits, 8, tl::detail::checksum_digits(tl::detail::crc32c(bytes))));
   CHECK_FAILS(resume(second, folder, 2), "format version 2");
   CHECK(second.opt.updates() == 0);
 }
@@ -257,7 +279,8 @@ TEST_CASE("the kept checkpoint of format version 1 resumes") {
   // It is this very run, as it saved at update 4: one batch into its second epoch.
   const Folder folder;
   const std::filesystem::path kept = TORCHLOOP_TEST_DATA "/checkpoint-v1.safetensors";
-  if (std::getenv("MAKE_V1") == nullptr) std::filesystem::copy(kept, folder / "checkpoint-00000004.safetensors");
+  if (std::getenv("MAKE_V1") == nullptr)
+    std::filesystem::copy(kept, folder / "checkpoint-00000004.safetensors");
   const OneWeight one({.device = "cpu", .precision = tl::Precision::fp16});
   const auto extra = torch::zeros({1}, torch::requires_grad());
   const auto adam = one.rt.optimizer<tl::Adam>("adam", extra, {.lr = 0.5});
@@ -272,10 +295,12 @@ TEST_CASE("the kept checkpoint of format version 1 resumes") {
   });
   trainer.add(tl::EarlyStopping({.patience = 2, .restore_best = false}));
   trainer.add(tl::WeightAverage({.decay = 0.5}));
-  trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 4, .keep = 9, .resume = true}));
+  trainer.add(
+      tl::Checkpointing({.directory = folder.path, .every_updates = 4, .keep = 9, .resume = true}));
   const auto data = rows({torch::tensor({1.F, 2.F, 3.F})}, {});
   const auto history = trainer.fit(data, data, {.epochs = 9});
-  if (std::getenv("MAKE_V1") != nullptr) std::filesystem::copy(folder / "checkpoint-00000004.safetensors", kept);
+  if (std::getenv("MAKE_V1") != nullptr)
+    std::filesystem::copy(folder / "checkpoint-00000004.safetensors", kept);
 
   CHECK(history.stopped_by() == "EarlyStopping");
   CHECK(history.series("train/loss") == std::vector<double>{2, 2, 2});

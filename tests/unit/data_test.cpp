@@ -23,7 +23,9 @@ struct Noisy {
 
 struct Ragged {
   static std::size_t size() { return 5; }
-  static Tensor get(std::int64_t index, const torch::Generator&) { return torch::ones({index + 1}); }
+  static Tensor get(std::int64_t index, const torch::Generator&) {
+    return torch::ones({index + 1});
+  }
 };
 
 struct Padded : Ragged {
@@ -46,7 +48,8 @@ TEST_CASE("an epoch has each sample once, with its own target", "[loader]") {
   for (unsigned seed = 0; seed < 40; ++seed) {
     std::mt19937 random(seed);
     const auto samples = 10 + static_cast<std::int64_t>(random() % 50);
-    const tl::LoaderOptions options{1 + static_cast<std::int64_t>(random() % 10), random() % 2 == 0, random() % 2 == 0, 0, seed};
+    const tl::LoaderOptions options{1 + static_cast<std::int64_t>(random() % 10), random() % 2 == 0,
+                                    random() % 2 == 0, 0, seed};
     const auto loader = rows({torch::arange(samples) * 2, torch::arange(samples)}, options);
     const auto [input, target] = joined(loader);
     const auto expected = options.drop_last ? samples - samples % options.batch_size : samples;
@@ -66,7 +69,8 @@ TEST_CASE("unshuffled batches are slices of the data", "[loader]") {
 
 TEST_CASE("the batches are a function of seed and epoch, whatever the workers", "[loader]") {
   const auto loader = [](std::int64_t workers, std::int64_t batch_size, std::uint64_t seed = 3) {
-    return tl::Loader(Noisy(), {.batch_size = batch_size, .shuffle = true, .workers = workers, .seed = seed});
+    return tl::Loader(
+        Noisy(), {.batch_size = batch_size, .shuffle = true, .workers = workers, .seed = seed});
   };
   const auto first = joined(loader(0, 6).epoch(0));
   const auto second = joined(loader(0, 6).epoch(1));
@@ -105,12 +109,15 @@ TEST_CASE("workers stay a bounded way ahead, and a break ends them", "[loader]")
 }
 
 TEST_CASE("samples of several lengths need a collate", "[loader]") {
-  CHECK(tl::Loader(Padded(), {.batch_size = 3, .workers = 2}).begin()->equal(torch::ones({3, 3}).tril()));
+  CHECK(tl::Loader(Padded(), {.batch_size = 3, .workers = 2})
+            .begin()
+            ->equal(torch::ones({3, 3}).tril()));
   CHECK_FAILS(tl::Loader(Ragged(), {.batch_size = 3}).begin(), "collate");
 }
 
 TEST_CASE("data that cannot make an epoch is a failure that says why", "[loader]") {
-  CHECK_FAILS(rows(small_data(3), {.batch_size = 8, .drop_last = true}).begin(), "empty, because drop_last leaves out all 3 samples");
+  CHECK_FAILS(rows(small_data(3), {.batch_size = 8, .drop_last = true}).begin(),
+              "empty, because drop_last leaves out all 3 samples");
   CHECK_FAILS(rows({torch::zeros({0, 4})}, {}).begin(), "no samples");
   CHECK_FAILS(tl::tensors(torch::zeros({3}), torch::zeros({4})), "3 rows");
   CHECK_FAILS(rows(small_data(3), {.workers = -1}), "workers");

@@ -19,7 +19,8 @@ bool all_on(const nn::Module& module, torch::Device device) {
     tensors.push_back(parameter);
     if (parameter.grad().defined()) tensors.push_back(parameter.grad());
   }
-  return std::ranges::all_of(tensors, [&](const Tensor& tensor) { return tensor.device() == device; });
+  return std::ranges::all_of(tensors,
+                             [&](const Tensor& tensor) { return tensor.device() == device; });
 }
 
 struct Viewing : nn::Module {
@@ -55,7 +56,8 @@ TEST_CASE("the simulated device throws at a misplaced tensor, and counts a read"
 
   Tensor unordered;
   {
-    const c10::StreamGuard side(c10::impl::VirtualGuardImpl(there.device().type()).getStreamFromGlobalPool(there.device()));
+    const c10::StreamGuard side(
+        c10::impl::VirtualGuardImpl(there.device().type()).getStreamFromGlobalPool(there.device()));
     unordered = torch::ones({2}).to(there.device());
   }
   CHECK_THROWS_WITH(unordered + 1, ContainsSubstring("no event"));
@@ -90,7 +92,8 @@ TEST_CASE("fp16 with tensor weights reads once an update, and data on the device
   needs_simulated();
   const Usual usual({.device = simulated::device(), .precision = tl::Precision::fp16});
   const auto data = small_data(80);
-  const auto train = rows({data.input.to(usual.rt.device()), data.target.to(usual.rt.device())}, {.batch_size = 8, .shuffle = true});
+  const auto train = rows({data.input.to(usual.rt.device()), data.target.to(usual.rt.device())},
+                          {.batch_size = 8, .shuffle = true});
   const simulated::Counting counting;
   tl::Accumulator<1> total;
   for (const auto& [x, y] : usual.rt.batches(train)) {
@@ -111,7 +114,8 @@ TEST_CASE("DeviceGuard moves weights, gradients and state there and back", "[dev
     auto model = std::make_shared<Awkward>();
     nn::CrossEntropyLoss loss(nn::CrossEntropyLossOptions().weight(torch::tensor({1.F, 2.F, 3.F})));
     const Tensors parameters{model->scale, model->linear->weight};
-    std::shared_ptr<torch::optim::Optimizer> optimizer = std::make_shared<torch::optim::Adam>(parameters, 0.1);
+    std::shared_ptr<torch::optim::Optimizer> optimizer =
+        std::make_shared<torch::optim::Adam>(parameters, 0.1);
     if (fused) optimizer = std::make_shared<tl::Adam>(parameters, tl::AdamOptions{.lr = 0.1});
     const auto update = [&](const tl::Batch& batch) {
       loss(model->forward(batch.input), batch.target).backward();
@@ -144,7 +148,9 @@ TEST_CASE("DeviceGuard nests, survives exceptions, and can be released") {
       const tl::DeviceGuard inner("sim:1", model);
       CHECK(all_on(model, simulated::device(1)));
       CHECK(current() == simulated::device(1));
-      const auto moved = inner(std::map<std::string, std::tuple<Tensor, int, std::optional<Tensor>>>{{"a", {tensor, 1, tensor}}});
+      const auto moved =
+          inner(std::map<std::string, std::tuple<Tensor, int, std::optional<Tensor>>>{
+              {"a", {tensor, 1, tensor}}});
       CHECK(std::get<2>(moved.at("a")).value_or(tensor).device() == simulated::device(1));
     }
     CHECK(all_on(model, simulated::device(0)));
@@ -194,7 +200,8 @@ TEST_CASE("a forward that calls view trains, or the failure names channels_last"
   const tl::Batch batch{torch::randn({4, 2, 2, 2}), torch::randint(12, {4})};
   const auto step = [&](const std::string& name, bool channels_last) {
     const auto net = rt.model(name, Viewing(), {.channels_last = channels_last});
-    return tl::Trainer(rt, tl::supervised(net, rt.optimizer<tl::SGD>(name, net), tl::cross_entropy)).step(batch);
+    return tl::Trainer(rt, tl::supervised(net, rt.optimizer<tl::SGD>(name, net), tl::cross_entropy))
+        .step(batch);
   };
   CHECK(step("plain", false)["train/loss"] > 0);
   CHECK_FAILS(step("tuned", true), "channels_last");

@@ -15,7 +15,8 @@ TEST_CASE("an Accumulator counts past 2^24 exactly", "[device]") {
   const auto device = each_device();
   tl::Accumulator<3> totals;
   totals.add(1 << 24, torch::tensor(1 << 24).to(device), torch::tensor(16777216.F).to(device));
-  for (int i = 0; i < 3; ++i) totals.add(1, torch::tensor({true, false}).to(device), torch::ones({}, device));
+  for (int i = 0; i < 3; ++i)
+    totals.add(1, torch::tensor({true, false}).to(device), torch::ones({}, device));
   for (std::size_t i = 0; i < 3; ++i) CHECK(totals[i] == 16777219);
   CHECK_FAILS(totals.add(1, 1, Tensor()), "undefined");
   CHECK(totals[0] == 16777219);
@@ -35,12 +36,14 @@ TEST_CASE("an Accumulator keeps no graph", "[device]") {
 
 TEST_CASE("losses and metrics have the values of their definitions", "[device]") {
   const auto device = each_device();
-  const auto scores = torch::tensor({{3., 2., 1.}, {1., 3., 2.}, {3., 1., 2.}, {1., 2., 3.}}).to(device);
+  const auto scores =
+      torch::tensor({{3., 2., 1.}, {1., 3., 2.}, {3., 1., 2.}, {1., 2., 3.}}).to(device);
   const auto classes = torch::tensor({0, 2, 1, 2}).to(device);
   CHECK(tl::accuracy(scores, classes).item<double>() == 0.5);
   CHECK(tl::top_k(2)(scores, classes).item<double>() == 0.75);
   CHECK(tl::top_k(5)(scores, classes).item<double>() == 1);
-  CHECK(tl::cross_entropy(scores, classes).item<double>() == Approx(std::log(std::exp(1) + std::exp(2) + std::exp(3)) - 2.25));
+  CHECK(tl::cross_entropy(scores, classes).item<double>() ==
+        Approx(std::log(std::exp(1) + std::exp(2) + std::exp(3)) - 2.25));
   CHECK(tl::mse(scores, torch::zeros_like(scores)).item<double>() == Approx(14. / 3));
   CHECK(tl::mae(scores, torch::full_like(scores, 2)).item<double>() == Approx(2. / 3));
 }
@@ -54,7 +57,9 @@ TEST_CASE("shapes that would broadcast are a failure with both") {
 TEST_CASE("a confusion matrix gives precision, recall and F1", "[device]") {
   const auto device = each_device();
   tl::ConfusionMatrix matrix(3);
-  const auto predicting = [&](const Tensor& classes) { return torch::one_hot(classes, 3).to(device, torch::kFloat); };
+  const auto predicting = [&](const Tensor& classes) {
+    return torch::one_hot(classes, 3).to(device, torch::kFloat);
+  };
   matrix.add(predicting(torch::tensor({0, 0, 1})), torch::tensor({0, 1, 1}).to(device));
   matrix.add(predicting(torch::tensor({0, 1, 2})), torch::tensor({1, 1, -100}).to(device));
   CHECK(matrix.counts().equal(torch::tensor({{1, 0, 0}, {2, 2, 0}, {0, 0, 0}})));

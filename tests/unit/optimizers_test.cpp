@@ -14,8 +14,10 @@ struct Twins {
 
 template <class Ours, class Stock, class Options>
 Twins twins(std::string name, typename Ours::Options ours, Options stock) {
-  return {std::move(name), [=](const tl::Runtime& rt, const Net& net) { return rt.optimizer<Ours>("opt", net, ours); },
-          [=](const Tensors& parameters) { return std::make_unique<Stock>(parameters, stock); }};
+  return {
+      std::move(name),
+      [=](const tl::Runtime& rt, const Net& net) { return rt.optimizer<Ours>("opt", net, ours); },
+      [=](const Tensors& parameters) { return std::make_unique<Stock>(parameters, stock); }};
 }
 
 template <class Ours, class Stock, class Options>
@@ -29,7 +31,8 @@ void add_adam_twins(std::vector<Twins>& all, const std::string& name) {
   add(" betas of 0", {.betas = {0, 0}, .eps = 1e-3}, Options().betas({0, 0}).eps(1e-3));
   add(" eps", {.eps = 0.1}, Options().eps(0.1));
   add(" weight_decay", {.weight_decay = 0.3}, Options().weight_decay(0.3));
-  add(" amsgrad", {.betas = {0.9, 0.5}, .amsgrad = true}, Options().betas({0.9, 0.5}).amsgrad(true));
+  add(" amsgrad", {.betas = {0.9, 0.5}, .amsgrad = true},
+      Options().betas({0.9, 0.5}).amsgrad(true));
 }
 
 std::vector<Twins> all_twins() {
@@ -40,9 +43,11 @@ std::vector<Twins> all_twins() {
   const auto base = [] { return optim::SGDOptions(0.1); };
   sgd("SGD", {.lr = 0.1}, base());
   sgd("SGD momentum", {.lr = 0.1, .momentum = 0.9}, base().momentum(0.9));
-  sgd("SGD dampening", {.lr = 0.1, .momentum = 0.9, .dampening = 0.3}, base().momentum(0.9).dampening(0.3));
+  sgd("SGD dampening", {.lr = 0.1, .momentum = 0.9, .dampening = 0.3},
+      base().momentum(0.9).dampening(0.3));
   sgd("SGD weight_decay", {.lr = 0.1, .weight_decay = 0.1}, base().weight_decay(0.1));
-  sgd("SGD nesterov", {.lr = 0.1, .momentum = 0.9, .nesterov = true}, base().momentum(0.9).nesterov(true));
+  sgd("SGD nesterov", {.lr = 0.1, .momentum = 0.9, .nesterov = true},
+      base().momentum(0.9).nesterov(true));
   add_adam_twins<tl::Adam, optim::Adam, optim::AdamOptions>(all, "Adam");
   add_adam_twins<tl::AdamW, optim::AdamW, optim::AdamWOptions>(all, "AdamW");
   return all;
@@ -58,9 +63,11 @@ void check_parity(torch::Device device) {
 
       const tl::Runtime rt({.device = device});
       const auto net = rt.model("net", small_net(dtype));
-      tl::Trainer(rt, tl::supervised(net, pair.ours(rt, net), tl::cross_entropy)).fit(batches, {.epochs = 3});
+      tl::Trainer(rt, tl::supervised(net, pair.ours(rt, net), tl::cross_entropy))
+          .fit(batches, {.epochs = 3});
       // CUDA's fused kernels take the step count in fp32.
-      CHECK(distance(*net, *expected) < (dtype == torch::kFloat || device.is_cuda() ? 2e-6 : 1e-13));
+      CHECK(distance(*net, *expected) <
+            (dtype == torch::kFloat || device.is_cuda() ? 2e-6 : 1e-13));
       CHECK(distance(*net, *small_net(dtype)) > 1e-4);
     }
   }
@@ -73,7 +80,9 @@ nn::Sequential conv_net() {
 
 }  // namespace
 
-TEST_CASE("each fused optimizer, with each option, equals the plain loop", "[device]") { check_parity(each_device()); }
+TEST_CASE("each fused optimizer, with each option, equals the plain loop", "[device]") {
+  check_parity(each_device());
+}
 
 TEST_CASE("so they do on a device without fused kernels") {
   needs_simulated();
@@ -91,9 +100,10 @@ TEST_CASE("a stock optimizer gives the plain loop's weights bit for bit") {
   const tl::Runtime rt({.device = "cpu"});
   const auto net = rt.model("net", small_net());
   const auto options = optim::RMSpropOptions(1e-2).momentum(0.5);
-  const auto opt = GENERATE(true, false)
-                       ? rt.optimizer<optim::RMSprop>("opt", net, options)
-                       : rt.optimizer("opt", std::make_shared<optim::RMSprop>(net->parameters(), options));
+  const auto opt =
+      GENERATE(true, false)
+          ? rt.optimizer<optim::RMSprop>("opt", net, options)
+          : rt.optimizer("opt", std::make_shared<optim::RMSprop>(net->parameters(), options));
   tl::Trainer(rt, tl::supervised(net, opt, tl::cross_entropy)).fit(batches, {.epochs = 2});
   CHECK(distance(*net, *expected) == 0);
 }
@@ -102,17 +112,21 @@ TEST_CASE("a group that sets only its rate keeps the optimizer's other options")
   const auto batches = split(small_data(16), {8, 8});
   auto expected = small_net();
   const auto options = optim::AdamWOptions(0.01).weight_decay(0.5).betas({0.5, 0.6});
-  optim::AdamW stock({optim::OptimizerParamGroup(expected[0]->parameters()), optim::OptimizerParamGroup(expected[2]->parameters())}, options);
+  optim::AdamW stock({optim::OptimizerParamGroup(expected[0]->parameters()),
+                      optim::OptimizerParamGroup(expected[2]->parameters())},
+                     options);
   stock.param_groups()[0].options().set_lr(0.1);
   dynamic_cast<optim::AdamWOptions&>(stock.param_groups()[1].options()).weight_decay(0);
   plain_loop(expected, stock, batches, 2);
 
   const tl::Runtime rt({.device = "cpu"});
   const auto net = rt.model("net", small_net());
-  const std::vector<tl::ParameterGroup> groups{{net->ptr(0), {.lr = 0.1}}, {net->ptr(2), {.weight_decay = 0}}};
+  const std::vector<tl::ParameterGroup> groups{{net->ptr(0), {.lr = 0.1}},
+                                               {net->ptr(2), {.weight_decay = 0}}};
   const auto opt = GENERATE(true, false)
                        ? rt.optimizer<optim::AdamW>("opt", groups, options)
-                       : rt.optimizer<tl::AdamW>("opt", groups, {.lr = 0.01, .betas = {0.5, 0.6}, .weight_decay = 0.5});
+                       : rt.optimizer<tl::AdamW>(
+                             "opt", groups, {.lr = 0.01, .betas = {0.5, 0.6}, .weight_decay = 0.5});
   tl::Trainer(rt, tl::supervised(net, opt, tl::cross_entropy)).fit(batches, {.epochs = 2});
   CHECK(distance(*net, *expected) < 1e-6);
   CHECK(opt.lr(0) == 0.1);
@@ -156,7 +170,9 @@ TEST_CASE("sparse gradients, and complex, 16-bit and strided parameters, are upd
   const auto start = GENERATE(0, 1, 2, 3);
   const auto make = [&] {
     torch::manual_seed(0);
-    const auto values = torch::randn({50, 2}, start == 1 ? torch::kComplexFloat : start == 2 ? torch::kBFloat16 : torch::kFloat);
+    const auto values = torch::randn({50, 2}, start == 1   ? torch::kComplexFloat
+                                              : start == 2 ? torch::kBFloat16
+                                                           : torch::kFloat);
     return (start == 3 ? values.slice(1, 0, 1) : values).requires_grad_();
   };
   const auto ours = make();
@@ -193,7 +209,7 @@ TEST_CASE("a fused optimizer goes through torch::save like a stock one") {
 
 TEST_CASE("bad options are refused when given, by name") {
   Usual usual;
-  
+
   CHECK_FAILS(usual.rt.optimizer<tl::SGD>("a", usual.net, {.lr = -1}), "lr");
   CHECK_FAILS(usual.rt.optimizer<tl::Adam>("a", usual.net, {.lr = NAN}), "lr");
   CHECK_FAILS(usual.rt.optimizer<tl::Adam>("a", usual.net, {.betas = {0.9, 1}}), "betas");
@@ -245,7 +261,8 @@ TEST_CASE("schedules have the values of their formulas") {
   check(tl::cosine({.updates = 3}), {1, 0.75, 0.25, 0, 0});
   check(tl::step_decay({.every = 2, .factor = 0.5}), {1, 1, 0.5, 0.5, 0.25});
   check(tl::warmup(4, tl::linear({.updates = 2})), {0.25, 0.5, 0.75, 1, 1, 0.5, 0});
-  check(tl::one_cycle({.updates = 6, .rise = 0.5, .start = 0.2, .floor = 0}), {0.2, 0.6, 1, 0.75, 0.25, 0, 0});
+  check(tl::one_cycle({.updates = 6, .rise = 0.5, .start = 0.2, .floor = 0}),
+        {0.2, 0.6, 1, 0.75, 0.25, 0, 0});
 }
 
 TEST_CASE("a schedule advances once an update") {

@@ -5,7 +5,8 @@ namespace {
 
 struct Stock : torch::data::Dataset<Stock> {
   torch::data::Example<> get(std::size_t index) override {
-    return {data.input[static_cast<std::int64_t>(index)], data.target[static_cast<std::int64_t>(index)]};
+    return {data.input[static_cast<std::int64_t>(index)],
+            data.target[static_cast<std::int64_t>(index)]};
   }
   std::optional<std::size_t> size() const override { return 20; }
   tl::Batch data = small_data(20);
@@ -31,7 +32,8 @@ TEST_CASE("fit takes a Loader, LibTorch's loaders and a plain range alike") {
   SECTION("a Loader") { usual.trainer.fit(rows(data, {.batch_size = 8}), {.epochs = 2}); }
   SECTION("a range") { usual.trainer.fit(split(data, {8, 8, 4}), {.epochs = 2}); }
   SECTION("stacked") {
-    const auto loader = torch::data::make_data_loader<Sampler>(Stock().map(torch::data::transforms::Stack<>()), 8);
+    const auto loader =
+        torch::data::make_data_loader<Sampler>(Stock().map(torch::data::transforms::Stack<>()), 8);
     usual.trainer.fit(*loader, {.epochs = 2});
   }
   SECTION("unstacked, through its pointer") {
@@ -40,13 +42,15 @@ TEST_CASE("fit takes a Loader, LibTorch's loaders and a plain range alike") {
   CHECK(distance(*usual.net, *expected) < 1e-6);
 }
 
-TEST_CASE("a batch of one's own reaches the step on the device, with its other members", "[device]") {
+TEST_CASE("a batch of one's own reaches the step on the device, with its other members",
+          "[device]") {
   const OneWeight one({.device = each_device()});
   tl::Trainer<Named> trainer(one.rt, [&](tl::Step& step, Named& batch) {
     CHECK(batch.tag == "kept");
     step.minimize(one.opt, (one.weight * batch.values * batch.mask.value_or(batch.values)).mean());
   });
-  trainer.fit(std::vector<Named>{{torch::full({2}, 3.), torch::full({2}, 2.), "kept"}, {torch::ones({1}), {}, "kept"}});
+  trainer.fit(std::vector<Named>{{torch::full({2}, 3.), torch::full({2}, 2.), "kept"},
+                                 {torch::ones({1}), {}, "kept"}});
   CHECK(one.value() == -7);
 }
 
@@ -83,8 +87,9 @@ TEST_CASE("after an exception, fit goes on from the last update") {
 TEST_CASE("validation can go by updates, and on some batches only") {
   const OneWeight one;
   tl::Trainer trainer(one.rt, one.step());
-  const auto history = trainer.fit(Batches(4, filled(1, 1)), Batches{filled(1, 2), filled(1, 4), filled(1, 9)},
-                                   {.epochs = 2, .validate_every_updates = 3, .validation_batches = 2});
+  const auto history =
+      trainer.fit(Batches(4, filled(1, 1)), Batches{filled(1, 2), filled(1, 4), filled(1, 9)},
+                  {.epochs = 2, .validate_every_updates = 3, .validation_batches = 2});
   std::vector<std::int64_t> at;
   for (const auto& record : history.records()) {
     if (record.name == "valid/loss") at.push_back(record.updates);
@@ -97,8 +102,11 @@ TEST_CASE("validation can go by updates, and on some batches only") {
 TEST_CASE("a fit that could not end, or has no data, is a failure") {
   const OneWeight one;
   CHECK_FAILS(tl::Trainer(one.rt, one.step()).fit(Batches()), "empty");
-  CHECK_FAILS(tl::Trainer(one.rt, [](tl::Step&, const tl::Batch&) {}).fit(Batches{filled(1, 1)}, {.updates = 1}), "no update");
-  CHECK_FAILS(tl::Trainer(tl::Runtime({.device = "cpu"}), one.step()).step(filled(1, 1)), "another Runtime");
+  CHECK_FAILS(tl::Trainer(one.rt, [](tl::Step&, const tl::Batch&) {})
+                  .fit(Batches{filled(1, 1)}, {.updates = 1}),
+              "no update");
+  CHECK_FAILS(tl::Trainer(tl::Runtime({.device = "cpu"}), one.step()).step(filled(1, 1)),
+              "another Runtime");
 }
 
 TEST_CASE("a submodule in eval mode stays so through epochs and validations") {
@@ -125,7 +133,8 @@ TEST_CASE("evaluate and predict use eval mode, and change nothing", "[device]") 
 
   Usual usual({.device = each_device()}, make());
   const auto loader = rows(data, {.batch_size = 8, .shuffle = true});
-  CHECK(usual.trainer.evaluate(loader).last("valid/loss") == Approx(torch::cross_entropy_loss(expected, data.target).item<double>()));
+  CHECK(usual.trainer.evaluate(loader).last("valid/loss") ==
+        Approx(torch::cross_entropy_loss(expected, data.target).item<double>()));
   const auto outputs = tl::predict(usual.rt, usual.net, loader);
   CHECK(outputs.is_cpu());
   CHECK(!outputs.requires_grad());
@@ -137,11 +146,15 @@ TEST_CASE("supervised takes any callables, and a loss module with class weights"
   const Usual usual({.device = each_device()});
   const auto data = small_data(8);
   const auto class_weights = torch::tensor({1.F, 2.F, 3.F});
-  const auto expected = torch::cross_entropy_loss(small_net()->forward(data.input), data.target, class_weights);
+  const auto expected =
+      torch::cross_entropy_loss(small_net()->forward(data.input), data.target, class_weights);
   const nn::CrossEntropyLoss loss(nn::CrossEntropyLossOptions().weight(class_weights.clone()));
   const auto samples = [](const Tensor& output, const Tensor&) { return output.size(0); };
-  const auto means = tl::Trainer(usual.rt, tl::supervised(usual.net, usual.opt, loss, samples, tl::named("n", samples), tl::top_k(3))).step(data);
-  CHECK(means.names() == std::vector<std::string>{"train/loss", "train/metric1", "train/n", "train/top3_accuracy"});
+  const auto means = tl::Trainer(usual.rt, tl::supervised(usual.net, usual.opt, loss, samples,
+                                                          tl::named("n", samples), tl::top_k(3)))
+                         .step(data);
+  CHECK(means.names() ==
+        std::vector<std::string>{"train/loss", "train/metric1", "train/n", "train/top3_accuracy"});
   CHECK(means["train/loss"] == Approx(expected.item<double>()));
   CHECK(means["train/n"] == 8);
 }
@@ -204,7 +217,9 @@ TEST_CASE("a summary has each layer, and the totals") {
 TEST_CASE("the library prints nothing and seeds nothing unless it is asked to") {
   const auto model = small_net();
   const auto before = at::detail::getDefaultCPUGenerator().get_state();
-  CHECK(printed_by([&] { Usual({.device = "cpu"}, model).trainer.fit(rows(small_data(8), {.shuffle = true})); }).empty());
+  CHECK(printed_by([&] {
+          Usual({.device = "cpu"}, model).trainer.fit(rows(small_data(8), {.shuffle = true}));
+        }).empty());
   CHECK(at::detail::getDefaultCPUGenerator().get_state().equal(before));
 
   torch::manual_seed(5);

@@ -18,30 +18,40 @@ TEST_CASE("the CPU cache reuses blocks, and stays under its limit when all shape
   }
   CHECK(most <= limit);
   // oneDNN takes its memory through the raw interface.
-  CHECK(torch::conv2d(torch::ones({8, 16, 32, 32}), torch::ones({16, 16, 3, 3})).min().item<int>() == 144);
+  CHECK(
+      torch::conv2d(torch::ones({8, 16, 32, 32}), torch::ones({16, 16, 3, 3})).min().item<int>() ==
+      144);
   tl::cache_cpu_memory({.limit = 0});
   CHECK(cache.idle_bytes() == 0);
 }
 
+// Hidden from a run of all tests, since it cannot be undone; CTest runs each file by itself.
 TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tunes]") {
   tl::tune_cpu_matmul();
-  at::set_num_threads(2);
+
   for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
-    const auto length = [&](unsigned most) { return 1 + static_cast<std::int64_t>(random() % most); };
+    const auto length = [&](unsigned most) {
+      return 1 + static_cast<std::int64_t>(random() % most);
+    };
     const auto matrix = [&](std::int64_t height, std::int64_t width) {
       const auto layout = random() % 3;
       return (layout == 0   ? torch::randn({height, width})
               : layout == 1 ? torch::randn({width, height}).t()
-                            : torch::randn({height + 1, width + 3}).slice(0, 1).slice(1, 3)).requires_grad_();
+                            : torch::randn({height + 1, width + 3}).slice(0, 1).slice(1, 3))
+          .requires_grad_();
     };
-    const bool thin = seed % 3 != 0;
-    const auto height = thin ? length(seed % 2 == 0 ? 40'000 : 9) : 200 + length(500);
-    const auto inner = thin ? length(4) : 400 + length(500), width = thin ? length(3) : 200 + length(500);
-    const Tensors given{seed % 5 == 0 ? matrix(height, width) : torch::randn({width}).requires_grad_(), matrix(height, inner), matrix(inner, width)};
+    const bool small = seed % 3 != 0;
+    const auto height = seed % 4 == 0 ? 1 : small ? length(20) : 200 + length(500);
+    const auto inner = small ? length(12) : 400 + length(500),
+               width = small ? length(12) : 200 + length(500);
+    const Tensors given{
+        seed % 5 == 0 ? matrix(height, width) : torch::randn({width}).requires_grad_(),
+        matrix(height, inner), matrix(inner, width)};
     const auto weights = torch::randn({height, width}) / std::sqrt(height);
     const auto results = [&](torch::Dtype dtype) {
-      const auto output = torch::addmm(given[0].to(dtype), given[1].to(dtype), given[2].to(dtype), 1, seed % 7 == 0 ? 0.5 : 1);
+      const auto output = torch::addmm(given[0].to(dtype), given[1].to(dtype), given[2].to(dtype),
+                                       1, seed % 7 == 0 ? 0.5 : 1);
       auto all = torch::autograd::grad({(output * weights).sum()}, given);
       all.push_back(output);
       return all;
@@ -49,7 +59,8 @@ TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tun
     CAPTURE(seed);
     CHECK(distance(results(torch::kFloat), results(torch::kDouble)) < 1e-3);
   }
-  CHECK_THROWS_WITH(torch::ones({300, 300}).mm(torch::ones({301, 300})), ContainsSubstring("cannot be multiplied"));
+  CHECK_THROWS_WITH(torch::ones({300, 300}).mm(torch::ones({301, 300})),
+                    ContainsSubstring("cannot be multiplied"));
 }
 
 TEST_CASE("a large mse has LibTorch's value and first two derivatives") {
@@ -60,7 +71,8 @@ TEST_CASE("a large mse has LibTorch's value and first two derivatives") {
     const auto first = torch::autograd::grad({loss}, {output}, {}, true, true)[0];
     return Tensors{loss, plain, torch::autograd::grad({(first * target).sum()}, {output})[0]};
   };
-  CHECK(distance(derivatives(tl::mse(output, target)), derivatives(torch::mse_loss(output, target))) < 1e-12);
+  CHECK(distance(derivatives(tl::mse(output, target)),
+                 derivatives(torch::mse_loss(output, target))) < 1e-12);
 }
 
 }  // namespace testing

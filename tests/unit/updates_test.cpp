@@ -4,7 +4,8 @@
 
 namespace testing {
 
-TEST_CASE("any split into accumulated batches and slices gives the whole batch's update", "[device]") {
+TEST_CASE("any split into accumulated batches and slices gives the whole batch's update",
+          "[device]") {
   const auto device = each_device();
   for (unsigned seed = 0; seed < 25; ++seed) {
     std::mt19937 random(seed);
@@ -12,16 +13,21 @@ TEST_CASE("any split into accumulated batches and slices gives the whole batch's
     for (auto& size : sizes) size = 1 + static_cast<std::int64_t>(random() % 20);
     const auto micro_batch = static_cast<std::int64_t>(random() % 6);
     CAPTURE(seed, sizes, micro_batch);
-    const auto data = small_data(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}), torch::kDouble);
+    const auto data =
+        small_data(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}), torch::kDouble);
     auto expected = small_net(torch::kDouble);
-    const auto loss = torch::cross_entropy_loss(expected->forward(data.input), data.target).item<double>();
+    const auto loss =
+        torch::cross_entropy_loss(expected->forward(data.input), data.target).item<double>();
     torch::optim::SGD stock(expected->parameters(), 0.5);
     plain_loop(expected, stock, {data}, 2);
 
     const tl::Runtime rt({.device = device});
     const auto net = rt.model("net", small_net(torch::kDouble));
-    tl::Trainer trainer(rt, tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 0.5}), tl::cross_entropy));
-    const auto history = trainer.fit(split(data, sizes), {.epochs = 2, .accumulate = std::ssize(sizes), .micro_batch = micro_batch});
+    tl::Trainer trainer(
+        rt, tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 0.5}), tl::cross_entropy));
+    const auto history =
+        trainer.fit(split(data, sizes),
+                    {.epochs = 2, .accumulate = std::ssize(sizes), .micro_batch = micro_batch});
     CHECK(distance(*net, *expected) < 1e-13);
     CHECK(history.series("train/loss")[0] == Approx(loss).epsilon(1e-13));
   }
@@ -33,10 +39,13 @@ TEST_CASE("batches of 3 and of 29 tokens give the gradient of 32", "[device]") {
   int batch_number = 0;
   tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch& batch) {
     const auto loss = (one.weight * batch.input).mean();
-    if ((as_tensor >> batch_number++ & 1) != 0) step.minimize(one.opt, loss, {.weight = batch.target.sum()});
+    if ((as_tensor >> batch_number++ & 1) != 0)
+      step.minimize(one.opt, loss, {.weight = batch.target.sum()});
     else step.minimize(one.opt, loss, {.weight = batch.target.sum().item<int>()});
   });
-  trainer.fit(Batches{{torch::full({1}, 10.), torch::tensor({3})}, {torch::full({1}, 2.), torch::tensor({29})}}, {.accumulate = 2});
+  trainer.fit(Batches{{torch::full({1}, 10.), torch::tensor({3})},
+                      {torch::full({1}, 2.), torch::tensor({29})}},
+              {.accumulate = 2});
   CHECK(one.value() == Approx(-(3 * 10 + 29 * 2) / 32.));
 }
 
@@ -59,7 +68,8 @@ TEST_CASE("a batch of weight 0 adds nothing, even where its loss is NaN", "[devi
   });
   const tl::Batch padding{torch::zeros({1}), torch::tensor({0})};
   const tl::Batch real{torch::full({1}, 8.), torch::tensor({2})};
-  const auto history = trainer.fit(Batches{padding, real, real, padding, padding, padding}, {.accumulate = 2});
+  const auto history =
+      trainer.fit(Batches{padding, real, real, padding, padding, padding}, {.accumulate = 2});
   CHECK(one.value() == Approx(-8));
   CHECK(one.opt.updates() == 2);
   CHECK(history.last("train/loss") == 4);
@@ -123,10 +133,12 @@ TEST_CASE("auto_micro_batch finishes in a third of the memory, with the unsplit 
     const auto others = simulated::used_bytes();
     if (bytes > 0) counting->byte_limit = others + bytes;
     torch::manual_seed(1);
-    Usual usual({.device = simulated::device()}, nn::Sequential{nn::Linear(4, 200), nn::Tanh(), nn::Linear(200, 3)});
+    Usual usual({.device = simulated::device()},
+                nn::Sequential{nn::Linear(4, 200), nn::Tanh(), nn::Linear(200, 3)});
     // The second batch of an update is the first that does not fit.
     const auto batches = split(small_data(1400), {20, 600, 600, 180});
-    const auto history = usual.trainer.fit(batches, batches, {.epochs = 2, .accumulate = 2, .micro_batch = micro_batch});
+    const auto history = usual.trainer.fit(
+        batches, batches, {.epochs = 2, .accumulate = 2, .micro_batch = micro_batch});
     CHECK(usual.opt.updates() == 4);
     return std::tuple{weights(*usual.net), history, counting->peak_bytes - others};
   };
@@ -134,7 +146,8 @@ TEST_CASE("auto_micro_batch finishes in a third of the memory, with the unsplit 
   CHECK_THROWS_AS(train(0, needed / 3), c10::OutOfMemoryError);
   const auto [found, history, peak] = train(tl::auto_micro_batch, needed / 3);
   CHECK(distance(found, expected) < 1e-5);
-  for (const auto& name : expected_history.names()) CHECK(history.last(name) == Approx(expected_history.last(name)));
+  for (const auto& name : expected_history.names())
+    CHECK(history.last(name) == Approx(expected_history.last(name)));
   CHECK_THROWS_AS(train(tl::auto_micro_batch, 40'000), c10::OutOfMemoryError);
 }
 
@@ -143,7 +156,8 @@ TEST_CASE("memory is flat between update 10,000 and update 100,000", "[slow]") {
   tl::Trainer trainer(one.rt, one.step());
   std::vector<double> megabytes;
   trainer.add(Hooks([&](tl::Run& run) {
-    if (run.updates() == 10'000 || run.updates() == 100'000) megabytes.push_back(resident_megabytes());
+    if (run.updates() == 10'000 || run.updates() == 100'000)
+      megabytes.push_back(resident_megabytes());
   }));
   trainer.add(tl::WeightAverage());
   trainer.add(tl::StopOnNonFinite());

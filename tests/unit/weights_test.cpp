@@ -9,14 +9,16 @@ namespace {
 
 std::shared_ptr<nn::Module> holding(const std::map<std::string, Tensor>& tensors) {
   auto module = std::make_shared<nn::Module>();
-  for (const auto& [name, tensor] : tensors) module->register_parameter(name, tensor, tensor.is_floating_point());
+  for (const auto& [name, tensor] : tensors)
+    module->register_parameter(name, tensor, tensor.is_floating_point());
   return module;
 }
 
 std::string each_format() { return GENERATE("net.safetensors", "net.pt"); }
 
 std::string safetensors(const std::string& header, std::size_t data_bytes) {
-  return tl::detail::little_endian<std::uint64_t>(header.size()) + header + std::string(data_bytes, '\0');
+  return tl::detail::little_endian<std::uint64_t>(header.size()) + header +
+         std::string(data_bytes, '\0');
 }
 
 }  // namespace
@@ -36,15 +38,27 @@ TEST_CASE("weights come back from a file, converted to the model's type", "[devi
 TEST_CASE("one failure lists all that does not fit, and the model is untouched") {
   const Folder folder;
   const auto file = folder / each_format();
-  tl::save_weights(holding({{"a", torch::ones({4})}, {"b", torch::ones({1})}, {"extra", torch::ones({})}, {"n", torch::tensor(1)}}), file);
-  const auto model = holding({{"a", torch::zeros({4})}, {"b", torch::zeros({4})}, {"lost", torch::zeros({})}, {"n", torch::zeros({})}});
-  for (const auto* part : {"missing: lost", "unexpected: extra", "b has shape [1] where the model has [4]", "n is Long"}) {
+  tl::save_weights(holding({{"a", torch::ones({4})},
+                            {"b", torch::ones({1})},
+                            {"extra", torch::ones({})},
+                            {"n", torch::tensor(1)}}),
+                   file);
+  const auto model = holding({{"a", torch::zeros({4})},
+                              {"b", torch::zeros({4})},
+                              {"lost", torch::zeros({})},
+                              {"n", torch::zeros({})}});
+  for (const auto* part : {"missing: lost", "unexpected: extra",
+                           "b has shape [1] where the model has [4]", "n is Long"}) {
     CHECK_FAILS(tl::load_weights(model, file), part);
   }
   CHECK(model->parameters()[0].sum().item<int>() == 0);
-  tl::load_weights(model, file, {.skip = {"b", "n"}, .rename = [](const std::string& key) { return key == "extra" ? "lost" : key; }});
-  CHECK(distance(weights(*model), {torch::ones({4}), torch::zeros({4}), torch::ones({}), torch::zeros({})}) == 0);
-  CHECK_FAILS(tl::load_weights(model, file, {.rename = [](const std::string&) { return "a"; }}), "two keys");
+  tl::load_weights(model, file, {.skip = {"b", "n"}, .rename = [](const std::string& key) {
+                                   return key == "extra" ? "lost" : key;
+                                 }});
+  CHECK(distance(weights(*model),
+                 {torch::ones({4}), torch::zeros({4}), torch::ones({}), torch::zeros({})}) == 0);
+  CHECK_FAILS(tl::load_weights(model, file, {.rename = [](const std::string&) { return "a"; }}),
+              "two keys");
 }
 
 TEST_CASE("a prefix is suggested where it is the cause") {
@@ -115,8 +129,10 @@ TEST_CASE("a header that contradicts itself or its file is refused") {
     write_file(folder / "bad.safetensors", bytes);
     CHECK_FAILS(tl::load_weights(small_net(), folder / "bad.safetensors"), cause);
   };
-  const auto entry = [](const std::string& name, const std::string& shape, const std::string& offsets) {
-    return '"' + name + R"(":{"dtype":"F32","shape":)" + shape + R"(,"data_offsets":)" + offsets + '}';
+  const auto entry = [](const std::string& name, const std::string& shape,
+                        const std::string& offsets) {
+    return '"' + name + R"(":{"dtype":"F32","shape":)" + shape + R"(,"data_offsets":)" + offsets +
+           '}';
   };
   refused(std::string(8, '\xff'), "past the limit");
   refused(safetensors("{", 0), "damaged");
@@ -125,12 +141,17 @@ TEST_CASE("a header that contradicts itself or its file is refused") {
   refused(safetensors(R"({"a":{"dtype":"F3"}})", 0), "unknown dtype F3");
   refused(safetensors('{' + entry("a", "[-1]", "[0,4]") + '}', 4), "bad number");
   refused(safetensors('{' + entry("a", "[2]", "[0,4]") + '}', 4), "do not agree");
-  refused(safetensors('{' + entry("a", "[4611686018427387904,4]", "[0,0]") + '}', 0), "do not agree");
-  refused(safetensors('{' + entry("a", "[250000000000]", "[0,1000000000000]") + '}', 4), "but it holds 4");
-  refused(safetensors('{' + entry("a", "[1]", "[0,4]") + ',' + entry("b", "[1]", "[2,6]") + '}', 6), "overlap");
+  refused(safetensors('{' + entry("a", "[4611686018427387904,4]", "[0,0]") + '}', 0),
+          "do not agree");
+  refused(safetensors('{' + entry("a", "[250000000000]", "[0,1000000000000]") + '}', 4),
+          "but it holds 4");
+  refused(safetensors('{' + entry("a", "[1]", "[0,4]") + ',' + entry("b", "[1]", "[2,6]") + '}', 6),
+          "overlap");
 
-  write_file(folder / "model.safetensors.index.json", R"({"weight_map":{"a":"../elsewhere.safetensors"}})");
-  CHECK_FAILS(tl::load_weights(small_net(), folder / "model.safetensors.index.json"), "index's folder");
+  write_file(folder / "model.safetensors.index.json",
+             R"({"weight_map":{"a":"../elsewhere.safetensors"}})");
+  CHECK_FAILS(tl::load_weights(small_net(), folder / "model.safetensors.index.json"),
+              "index's folder");
   CHECK_FAILS(tl::save_weights(small_net(), folder / "net.npz"), "must end in");
 }
 
@@ -138,7 +159,9 @@ TEST_CASE("when the disk fills, the error reaches the caller and the earlier fil
   const Folder folder;
   const auto file = folder / GENERATE("net.safetensors", "net.pt", "checkpoint");
   const Usual usual;
-  const auto save = [&] { file.has_extension() ? tl::save_weights(usual.net, file) : usual.rt.save(file); };
+  const auto save = [&] {
+    file.has_extension() ? tl::save_weights(usual.net, file) : usual.rt.save(file);
+  };
   save();
   const auto earlier = read_file(file);
 
@@ -160,7 +183,8 @@ TEST_CASE("when the disk fills, the error reaches the caller and the earlier fil
 TEST_CASE("CRC-32C has its published check values, in one piece or two") {
   CHECK(tl::detail::crc32c("123456789") == 0xe3069283);
   CHECK(tl::detail::crc32c(std::string(32, '\xff')) == 0x62a8ab43);
-  CHECK(tl::detail::crc32c(std::string(21, '\0'), tl::detail::crc32c(std::string(11, '\0'))) == 0x8a9136aa);
+  CHECK(tl::detail::crc32c(std::string(21, '\0'), tl::detail::crc32c(std::string(11, '\0'))) ==
+        0x8a9136aa);
 }
 
 }  // namespace testing

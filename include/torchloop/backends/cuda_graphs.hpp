@@ -81,8 +81,9 @@ inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
 #else
 
 inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
-  require(!device.is_cuda(),
-          "captured: this program was built without CUDA's headers; set CUDA_HOME and run CMake again");
+  require(
+      !device.is_cuda(),
+      "captured: this program was built without CUDA's headers; set CUDA_HOME and run CMake again");
   return nullptr;
 }
 

@@ -61,7 +61,7 @@ class MpiLifetime {
   MpiLifetime() {
     int started = 0;
     MPI_Initialized(&started);
-    
+
     int provided = 0;
     if (started != 0) return;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
@@ -125,9 +125,10 @@ class MpiEngine final : public Engine {
                                                               : MPI_DOUBLE;
     constexpr std::int64_t most = std::int64_t{1} << 30;  // MPI counts in ints
     for (std::int64_t first = 0; first < tensor.numel(); first += most) {
-      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, static_cast<char*>(flight.host.data_ptr()) + first * tensor.element_size(),
-                               static_cast<int>(std::min(most, tensor.numel() - first)), type, MPI_SUM,
-                               communicator_, &flight.requests.emplace_back()));
+      check_mpi(MPI_Iallreduce(
+          MPI_IN_PLACE, static_cast<char*>(flight.host.data_ptr()) + first * tensor.element_size(),
+          static_cast<int>(std::min(most, tensor.numel() - first)), type, MPI_SUM, communicator_,
+          &flight.requests.emplace_back()));
     }
     return [this, number, tensor, copied] {
       auto& landing = flying_.at(number);

@@ -13,7 +13,9 @@ namespace torchloop::inline v1::detail {
 class NcclEngine final : public Engine {
  public:
   NcclEngine(const Place& place, torch::Device device, const JoinOptions& options)
-      : device_(device), timeout_(timeout_of(options)), side_(c10::cuda::getStreamFromPool(true, device.index())) {
+      : device_(device),
+        timeout_(timeout_of(options)),
+        side_(c10::cuda::getStreamFromPool(true, device.index())) {
     const auto store = open_store(place, options);
     const auto connect = [&](const std::string& name) {
       auto settings = c10d::ProcessGroupNCCL::Options::create();
@@ -35,7 +37,8 @@ class NcclEngine final : public Engine {
     try {
       // After an exception the others may never join a clean shutdown.
       const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
-      for (const auto& group : {gradients_, control_}) unwinding ? group->abort() : group->shutdown();
+      for (const auto& group : {gradients_, control_})
+        unwinding ? group->abort() : group->shutdown();
     } catch (const c10::Error& error) {
       TORCH_WARN("NCCL did not shut down: ", error.msg());
     }

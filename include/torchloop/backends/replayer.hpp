@@ -77,7 +77,8 @@ class Replayer {
       key.push_back(reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()));
       key.push_back(tensor.requires_grad());
     }
-    for (const auto& updater : parts.optimizers) key.push_back(std::ssize(updater->optimizer->param_groups()));
+    for (const auto& updater : parts.optimizers)
+      key.push_back(std::ssize(updater->optimizer->param_groups()));
     return key;
   }
 
@@ -89,7 +90,8 @@ class Replayer {
     }
     for (const auto& weight : parts.site->weights()) weights_.push_back(weight.second);
     for (const auto& updater : parts.optimizers) {
-      for (const auto& named : loose_among(named_parameters_of(*updater))) weights_.push_back(named.second);
+      for (const auto& named : loose_among(named_parameters_of(*updater)))
+        weights_.push_back(named.second);
     }
     fingerprint_ = fingerprint(parts);
   }
@@ -100,12 +102,14 @@ class Replayer {
     body(step, batch);
   }
 
-  Recording& record(const StepState& state, const Key& shapes, const Tensors& batch, const Body& body) {
+  Recording& record(const StepState& state, const Key& shapes, const Tensors& batch,
+                    const Body& body) {
     Recording recording;
     for (const auto& tensor : batch) {
       recording.inputs.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
     }
-    recording.graph = capturer_->capture([&] { write(state, recording.tape, recording.inputs, body); });
+    recording.graph =
+        capturer_->capture([&] { write(state, recording.tape, recording.inputs, body); });
     watch(*state.parts);
     return recordings_[shapes] = std::move(recording);
   }

@@ -19,8 +19,8 @@ inline std::chrono::milliseconds timeout_of(const JoinOptions& options) {
 inline c10::intrusive_ptr<c10d::Store> open_store(const Place& place, const JoinOptions& options) {
   const char* address = std::getenv("MASTER_ADDR");
   const auto port = number_in_environment("MASTER_PORT").value_or(29500);
-  require(address != nullptr, "join: set MASTER_ADDR to the machine of rank 0, since ", place.launcher,
-          " does not; on one machine, to 127.0.0.1");
+  require(address != nullptr, "join: set MASTER_ADDR to the machine of rank 0, since ",
+          place.launcher, " does not; on one machine, to 127.0.0.1");
   require(port > 0 && port < 65536, "join: MASTER_PORT must be from 1 to 65535, got ", port);
   const char* agent = std::getenv("TORCHELASTIC_USE_AGENT_STORE");
 
@@ -32,8 +32,10 @@ inline c10::intrusive_ptr<c10d::Store> open_store(const Place& place, const Join
   settings.multiTenant = true;
   // torchrun's store outlives a restart, and one process may join more than once.
   static std::atomic<int> joins;
-  const auto prefix = c10::str("torchloop/", number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0), '/', joins++);
-  return c10::make_intrusive<c10d::PrefixStore>(prefix, c10::make_intrusive<c10d::TCPStore>(address, settings));
+  const auto prefix = c10::str(
+      "torchloop/", number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0), '/', joins++);
+  return c10::make_intrusive<c10d::PrefixStore>(
+      prefix, c10::make_intrusive<c10d::TCPStore>(address, settings));
 }
 
 }  // namespace torchloop::inline v1::detail

@@ -14,7 +14,8 @@ namespace torchloop::inline v1::detail {
 /// A run's folder of checkpoints, locked for as long as this object lives.
 class CheckpointFolder {
  public:
-  explicit CheckpointFolder(std::filesystem::path path) : path_(std::move(path)), lock_(lock_in(path_)) {
+  explicit CheckpointFolder(std::filesystem::path path)
+      : path_(std::move(path)), lock_(lock_in(path_)) {
     require(lock_.try_lock(), "Checkpointing: another run is using ", path_.string());
     // What a killed run was writing.
     for (const auto& name : names()) {
@@ -35,13 +36,15 @@ class CheckpointFolder {
     for (const auto& name : names()) {
       if (!name.starts_with(prefix)) continue;
       std::int64_t updates = 0;
-      const auto [end, error] = std::from_chars(name.data() + prefix.size(), name.data() + name.size(), updates);
+      const auto [end, error] =
+          std::from_chars(name.data() + prefix.size(), name.data() + name.size(), updates);
       if (error == std::errc() && end == suffix) numbered.emplace(updates, path_ / name);
     }
     std::vector<std::filesystem::path> paths;
     paths.reserve(numbered.size());
     for (const auto& entry : numbered) paths.push_back(entry.second);
-    if (paths.empty() && std::filesystem::exists(path_ / best_name)) paths.push_back(path_ / best_name);
+    if (paths.empty() && std::filesystem::exists(path_ / best_name))
+      paths.push_back(path_ / best_name);
     return paths;
   }
 
@@ -65,7 +68,8 @@ class CheckpointFolder {
         causes += c10::str("\n  ", damage.what());
       }
     }
-    require(causes.empty(), "Checkpointing: every checkpoint in ", path_.string(), " is damaged:", causes);
+    require(causes.empty(), "Checkpointing: every checkpoint in ", path_.string(),
+            " is damaged:", causes);
     return found;
   }
 

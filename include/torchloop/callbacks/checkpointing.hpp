@@ -36,7 +36,8 @@ class Checkpointing : public detail::Watcher {
     detail::require(!options_.directory.empty(), "Checkpointing: directory must not be empty");
     detail::require_positive("Checkpointing", "keep", options_.keep);
     detail::require(options_.every_updates >= 0,
-                    "Checkpointing: every_updates must not be negative, got ", options_.every_updates);
+                    "Checkpointing: every_updates must not be negative, got ",
+                    options_.every_updates);
   }
 
   void on_setup(Run& run) override {
@@ -44,7 +45,8 @@ class Checkpointing : public detail::Watcher {
     parts.site->peers.on_first([&] {
       folder_ = std::make_shared<detail::CheckpointFolder>(options_.directory);
       detail::require(started_ || options_.resume || folder_->checkpoints().empty(),
-                      "Checkpointing: ", options_.directory.string(), " already holds checkpoints; "
+                      "Checkpointing: ", options_.directory.string(),
+                      " already holds checkpoints; "
                       "set .resume = true to go on from them, or choose another folder");
     });
     if (!started_ && options_.resume && resume(parts)) saved_at_ = moment_of(run);
@@ -67,7 +69,8 @@ class Checkpointing : public detail::Watcher {
     const auto state = detail::snapshot(parts);
     parts.site->peers.on_first([&] {
       // First, so that a run killed between the two comes by here again.
-      if (best) detail::write_checkpoint(options_.directory / detail::CheckpointFolder::best_name, state);
+      if (best)
+        detail::write_checkpoint(options_.directory / detail::CheckpointFolder::best_name, state);
       if (saved_at_ == moment_of(run)) return;
       const auto path = options_.directory / detail::CheckpointFolder::name_at(run.updates());
       detail::write_checkpoint(path, state);

@@ -58,7 +58,8 @@ class CsvLog : public Callback {
       columns_ = run.history().names();
       std::string header = "epoch,updates";
       for (const auto& name : columns_) header += ',' + quoted(name);
-      detail::write_atomically(path_, [&](const detail::File& file) { file.write(header + '\n' + rows(records)); });
+      detail::write_atomically(
+          path_, [&](const detail::File& file) { file.write(header + '\n' + rows(records)); });
     }
     written_ = records.size();
   }
@@ -75,7 +76,8 @@ class CsvLog : public Callback {
         const auto found = std::ranges::find(row, name, &Record::name);
         if (found == row.end()) continue;
         std::array<char, 32> digits{};
-        text.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), found->value).ptr);
+        text.append(digits.data(),
+                    std::to_chars(digits.data(), digits.data() + digits.size(), found->value).ptr);
       }
       text += '\n';
       records = records.subspan(count);

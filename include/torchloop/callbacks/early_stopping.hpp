@@ -25,9 +25,11 @@ class EarlyStopping : public detail::Watcher {
  public:
   /// By default it watches "valid/loss".
   explicit EarlyStopping(EarlyStoppingOptions options = {})
-      : Watcher("EarlyStopping", options.metric, options.goal, options.min_delta), options_(std::move(options)) {
+      : Watcher("EarlyStopping", options.metric, options.goal, options.min_delta),
+        options_(std::move(options)) {
     detail::require(!options_.metric.empty(), "EarlyStopping: metric must not be empty");
-    detail::require(options_.patience >= 0, "EarlyStopping: patience must not be negative, got ", options_.patience);
+    detail::require(options_.patience >= 0, "EarlyStopping: patience must not be negative, got ",
+                    options_.patience);
   }
 
   /// The best value so far; NaN before the first.

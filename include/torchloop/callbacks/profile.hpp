@@ -39,10 +39,14 @@ class Profile : public Callback {
     watch.stop();
     timings_ = {watch[data], watch[step], watch[update], watch[validation], watch[callbacks]};
     if (run.runtime().rank() != 0) return;
-    const double total = watch[data] + watch[step] + watch[update] + watch[validation] + watch[callbacks];
+    const double total =
+        watch[data] + watch[step] + watch[update] + watch[validation] + watch[callbacks];
     std::cout << "profile of " << detail::as_duration(total) << ':';
-    for (const auto& [name, phase] : {std::pair{"waiting for data", data}, {"step", step}, {"update", update},
-                                      {"validation", validation}, {"callbacks", callbacks}}) {
+    for (const auto& [name, phase] : {std::pair{"waiting for data", data},
+                                      {"step", step},
+                                      {"update", update},
+                                      {"validation", validation},
+                                      {"callbacks", callbacks}}) {
       std::cout << "  " << name << ' ' << std::lround(100 * watch[phase] / total) << '%';
     }
     std::cout << '\n' << std::flush;

@@ -28,7 +28,8 @@ inline std::string as_duration(double seconds) {
 }
 
 inline std::string metric_text(std::string name, double value) {
-  std::ranges::replace_if(name, [](unsigned char letter) { return letter < ' ' || letter == 127; }, ' ');
+  std::ranges::replace_if(
+      name, [](unsigned char letter) { return letter < ' ' || letter == 127; }, ' ');
   std::ostringstream text;
   text << "  " << name << ' ' << std::showpoint << std::setprecision(4) << value;
   return text.str();
@@ -66,7 +67,8 @@ class Progress : public Callback {
     if (run.history().records().size() > printed_) print(run);
     erase();
     const auto reason = run.history().stopped_by();
-    if (run.runtime().rank() == 0 && !reason.empty()) std::cout << "stopped by " << reason << '\n' << std::flush;
+    if (run.runtime().rank() == 0 && !reason.empty())
+      std::cout << "stopped by " << reason << '\n' << std::flush;
   }
 
   void on_fit_abort(Run&) noexcept override { erase(); }
@@ -85,7 +87,8 @@ class Progress : public Callback {
     std::optional<double> share;
     if (const auto updates = run.options().updates) share = ratio(run.updates(), *updates);
     if (const auto epochs = run.options().epochs, size = run.epoch_size(); epochs && size) {
-      share = std::max(share.value_or(0), ratio(run.epochs() * *size + run.epoch_batches(), *epochs * *size));
+      share = std::max(share.value_or(0),
+                       ratio(run.epochs() * *size + run.epoch_batches(), *epochs * *size));
     }
     return share;
   }
@@ -107,16 +110,19 @@ class Progress : public Callback {
     const auto share = share_done(run);
     if (share && *share > fit_.share) {
       const auto full = static_cast<std::size_t>(std::min(*share, 1.) * width);
-      const auto left = detail::seconds_since(fit_.time) * std::max(1 - *share, 0.) / (*share - fit_.share);
+      const auto left =
+          detail::seconds_since(fit_.time) * std::max(1 - *share, 0.) / (*share - fit_.share);
       text += c10::str(" [", std::string(full, '='), std::string(width - full, ' '), "] ",
                        detail::as_duration(left), " left");
     } else {
       text += c10::str("  batch ", run.epoch_batches());
     }
     text += rate(run);
-    for (const auto& name : run.means().names()) text += detail::metric_text(name, run.means()[name]);
+    for (const auto& name : run.means().names())
+      text += detail::metric_text(name, run.means()[name]);
     // A line that wraps could not be drawn over.
-    std::cout << '\r' << text.substr(0, detail::terminal_columns().value_or(80) - 1) << "\x1b[K" << std::flush;
+    std::cout << '\r' << text.substr(0, detail::terminal_columns().value_or(80) - 1) << "\x1b[K"
+              << std::flush;
     drawn_ = true;
     drawn_at_ = detail::Clock::now();
   }
@@ -134,7 +140,8 @@ class Progress : public Callback {
     std::cout << heading(run);
     if (run.epoch_batches() > 0) std::cout << "  update " << run.updates();
     for (const auto& name : names) std::cout << detail::metric_text(name, newest[name]);
-    std::cout << "  " << detail::as_duration(detail::seconds_since(line_.time)) << rate(run) << '\n' << std::flush;
+    std::cout << "  " << detail::as_duration(detail::seconds_since(line_.time)) << rate(run) << '\n'
+              << std::flush;
     line_ = {detail::Clock::now(), run.samples()};
   }
 

@@ -26,9 +26,11 @@ class ReduceOnPlateau : public detail::Watcher {
   /// By default it watches "valid/loss".
   explicit ReduceOnPlateau(Optimizer optimizer, PlateauOptions options = {})
       : Watcher("ReduceOnPlateau", options.metric, options.goal, options.min_delta),
-        optimizer_(std::move(optimizer)), options_(std::move(options)) {
+        optimizer_(std::move(optimizer)),
+        options_(std::move(options)) {
     detail::require(!options_.metric.empty(), "ReduceOnPlateau: metric must not be empty");
-    detail::require(options_.patience >= 0, "ReduceOnPlateau: patience must not be negative, got ", options_.patience);
+    detail::require(options_.patience >= 0, "ReduceOnPlateau: patience must not be negative, got ",
+                    options_.patience);
     detail::require(options_.factor > 0 && options_.factor < 1,
                     "ReduceOnPlateau: factor must be between 0 and 1, got ", options_.factor);
   }

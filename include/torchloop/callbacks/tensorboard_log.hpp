@@ -10,7 +10,8 @@ namespace torchloop::inline v1 {
 /// Writes the history as TensorBoard scalars, from rank 0, with the update count as the step.
 class TensorBoardLog : public Callback {
  public:
-  /// Each `fit` adds an event file to `directory`, which hides what a lost run wrote past that point.
+  /// Each `fit` adds an event file to `directory`, which hides what a lost run wrote past that
+  /// point.
   explicit TensorBoardLog(std::filesystem::path directory) : directory_(std::move(directory)) {}
 
   void on_fit_begin(Run& run) override {

@@ -61,7 +61,8 @@ class Watcher : public Callback {
   void look(Run& run) {
     if (metric_.empty()) return;
     const double value = run.history().last(metric_);
-    const bool improved = std::isnan(best_) ? !std::isnan(value) : sign_ * (best_ - value) > min_delta_;
+    const bool improved =
+        std::isnan(best_) ? !std::isnan(value) : sign_ * (best_ - value) > min_delta_;
     if (improved) best_ = value;
     waited_ = improved ? 0 : waited_ + 1;
     on_value(run, improved);

@@ -17,12 +17,14 @@ class WeightAverage : public Callback {
  public:
   /// By default the decay is 0.999.
   explicit WeightAverage(const WeightAverageOptions& options = {}) : decay_(options.decay) {
-    detail::require(decay_ >= 0 && decay_ <= 1, "WeightAverage: decay must be from 0 to 1, got ", decay_);
+    detail::require(decay_ >= 0 && decay_ <= 1, "WeightAverage: decay must be from 0 to 1, got ",
+                    decay_);
   }
 
   /// After `fit`, which leaves the trained weights in the models, puts the average there.
   void apply() const {
-    for (std::size_t i = 0; i < averages_.size(); ++i) detail::overwrite(parameters_[i], averages_[i]);
+    for (std::size_t i = 0; i < averages_.size(); ++i)
+      detail::overwrite(parameters_[i], averages_[i]);
   }
 
   void on_fit_begin(Run& run) override {
@@ -50,7 +52,8 @@ class WeightAverage : public Callback {
   void on_evaluation_end(Run&) override {
     depth_ = std::max(depth_ - 1, 0);
     if (depth_ > 0) return;
-    for (std::size_t i = 0; i < trained_.size(); ++i) detail::overwrite(parameters_[i], trained_[i]);
+    for (std::size_t i = 0; i < trained_.size(); ++i)
+      detail::overwrite(parameters_[i], trained_[i]);
     trained_.clear();
   }
 
@@ -72,7 +75,8 @@ class WeightAverage : public Callback {
     parameters_.clear();
     averages_.clear();
     for (const auto& [model, module] : detail::Access::state(run).site().models) {
-      for (const auto& [key, parameter] : detail::without_ties(module->named_parameters().pairs())) {
+      for (const auto& [key, parameter] :
+           detail::without_ties(module->named_parameters().pairs())) {
         if (!parameter.is_floating_point() && !parameter.is_complex()) continue;
         const auto name = (model + '/').append(key);
         const auto wide = detail::at_least_float(parameter.detach());

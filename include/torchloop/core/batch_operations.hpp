@@ -33,8 +33,6 @@ B with_slots(B batch, const std::vector<torch::Tensor>& slots) {
   return batch;
 }
 
-
-
 /// The length of the first tensor that has a dimension.
 template <BatchLike B>
 std::int64_t sample_count(B& batch) {

@@ -16,7 +16,10 @@ template <class T>
 auto& pointee(T& object) {
   if constexpr (std::derived_from<T, torch::nn::Module>) return object;
   else if constexpr (requires { *object.ptr(); }) return *object.ptr();
-  else if constexpr (requires { { *object } -> LvalueReference; }) return *object;
+  else if constexpr (requires {
+                       { *object } -> LvalueReference;
+                     })
+    return *object;
   else return object;
 }
 

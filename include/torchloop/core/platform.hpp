@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <optional>
 #include <string_view>
@@ -19,6 +20,7 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <nmmintrin.h>
 #endif
 
 // Every call to the operating system or the processor is in this file.
@@ -97,7 +99,7 @@ class SignalTrap {
  public:
   SignalTrap() {
     caught_ = interrupted_ = false;
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_handler = &handle;
     action.sa_flags = SA_RESTART;
     for (std::size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &action, &earlier_[i]);
@@ -124,6 +126,24 @@ class SignalTrap {
   static inline std::atomic<bool> interrupted_;
   std::array<struct sigaction, signals.size()> earlier_{};
 };
+
+#ifdef __x86_64__
+/// Takes all whole eight-byte words off `bytes`, with the CRC-32C instruction of SSE 4.2.
+[[gnu::target("sse4.2")]] inline std::uint32_t crc32c_of_words(std::string_view& bytes,
+                                                               std::uint32_t crc) {
+  std::uint64_t wide = crc;
+  const auto whole = bytes.substr(0, bytes.size() / 8 * 8);
+  for (std::size_t at = 0; at < whole.size(); at += 8) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &whole[at], 8);
+    wide = _mm_crc32_u64(wide, word);
+  }
+  bytes.remove_prefix(whole.size());
+  return static_cast<std::uint32_t>(wide);
+}
+#else
+inline std::uint32_t crc32c_of_words(std::string_view&, std::uint32_t crc) { return crc; }
+#endif
 
 /// The width of standard output, or nothing where it is not a terminal.
 inline std::optional<std::size_t> terminal_columns() {

@@ -107,8 +107,12 @@ struct LoaderState {
 }  // namespace detail
 
 /// A range of batches over a source. Copies share the source and the epoch count.
-template <SampleSource Source>
+template <class Source>
 class Loader {
+  static_assert(SampleSource<Source>,
+                "a source needs size() and get(index, generator), which returns a batch type or "
+                "what the source's collate takes");
+
  public:
   /// The type of a batch.
   using value_type = typename detail::LoaderState<Source>::value_type;

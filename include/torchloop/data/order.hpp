@@ -10,8 +10,6 @@
 
 namespace torchloop::inline v1::detail {
 
-
-
 /// A permutation that is the same with every LibTorch and standard library, which neither
 /// `randperm` nor `std::shuffle` promises.
 inline torch::Tensor shuffled_order(std::int64_t size, std::uint64_t seed) {
@@ -31,7 +29,7 @@ struct EpochOrder {
   torch::Tensor shuffled{};  // undefined where the order is the source's own
 
   std::int64_t operator[](std::int64_t position) const {
-    return shuffled.defined() ? shuffled.const_data_ptr<std::int64_t>()[position] : position;
+    return shuffled.defined() ? shuffled.data_ptr<std::int64_t>()[position] : position;
   }
 };
 

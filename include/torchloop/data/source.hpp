@@ -50,9 +50,10 @@ struct SampleRows {
     if constexpr (Collates<S>) {
       return source->collate(std::move(samples));
     } else {
-      static_assert(!requires { &S::collate; },
-                    "collate must take std::vector<Sample> by value or const reference, and "
-                    "return a batch");
+      static_assert(
+          !requires { &S::collate; },
+          "collate must take std::vector<Sample> by value or const reference, and "
+          "return a batch");
       return stack_samples(std::move(samples));
     }
   }

@@ -91,7 +91,8 @@ inline std::string why_chosen(const DeviceRequest& request, torch::Device device
 }
 
 inline void synchronize(torch::Device device) {
-  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+  if (!device.is_cpu())
+    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
 }
 
 /// Whether the device has a kernel of its own for the operation; a fallback does not count.

@@ -61,7 +61,8 @@ inline Place launched_place() {
     const auto size = number_in_environment(names.size);
     const auto rank = number_in_environment(names.rank);
     if (!size || !rank) continue;
-    require(*rank < *size, "join: ", names.rank, " is ", *rank, ", but ", names.size, " is ", *size);
+    require(*rank < *size, "join: ", names.rank, " is ", *rank, ", but ", names.size, " is ",
+            *size);
     auto local_rank = number_in_environment(names.local_rank);
     if (!local_rank) local_rank = number_in_environment("SLURM_LOCALID");
     return {*rank, *size, local_rank.value_or(*rank), names.launcher};

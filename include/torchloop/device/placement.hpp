@@ -73,7 +73,8 @@ void move_tensors(const std::vector<Movable>& list, const Destination& destinati
     const bool tied = first != i && is_same_view(list[first].tensor, tensor);
     copies[i] = tied ? copies[first] : tensor.detach().to(device);
     require(at::_has_compatible_shallow_copy_type(tensor, copies[i]),
-            "device: LibTorch cannot move a parameter in place from ", tensor.device(), " to ", device);
+            "device: LibTorch cannot move a parameter in place from ", tensor.device(), " to ",
+            device);
   }
   for (std::size_t i = 0; i < list.size(); ++i) {
     if (!copies[i].defined()) continue;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <filesystem>
-#include <future>
 #include <string>
 #include <torchloop/io/crc.hpp>
 #include <torchloop/io/safetensors.hpp>
@@ -28,24 +27,27 @@ inline std::size_t checksum_offset(const std::string& header) {
 
 inline std::string checksum_digits(std::uint32_t crc) {
   std::string digits;
-  for (unsigned shift = 32; shift > 0; shift -= 4) digits += "0123456789abcdef"[crc >> (shift - 4) & 15U];
+  for (unsigned shift = 32; shift > 0; shift -= 4)
+    digits += "0123456789abcdef"[crc >> (shift - 4) & 15U];
   return digits;
 }
 
 inline void write_checkpoint(const std::filesystem::path& path, const State& state) {
   NamedTensors tensors(state.tensors().begin(), state.tensors().end());
-  const auto header = safetensors_header(
-      tensors, {{"crc32c", std::string(no_checksum)}, {"torchloop", std::string(checkpoint_version)}});
+  const auto header = safetensors_header(tensors, {{"crc32c", std::string(no_checksum)},
+                                                   {"torchloop", std::string(checkpoint_version)}});
   write_atomically(path, [&](const File& file) {
     file.write(header);
     auto crc = crc32c(header);
     for (const auto& named : tensors) {
       const auto values = as_stored(named.second);
-      const auto bytes = bytes_of(values);
-      const auto policy = bytes.size() < (1U << 20U) ? std::launch::deferred : std::launch::async;
-      auto next = std::async(policy, crc32c, bytes, crc);
-      file.write(bytes);
-      crc = next.get();
+      // In pieces, so that the second pass over each finds it in the processor's cache.
+      for (auto rest = bytes_of(values); !rest.empty();) {
+        const auto piece = rest.substr(0, std::size_t{4} << 20U);
+        file.write(piece);
+        crc = crc32c(piece, crc);
+        rest.remove_prefix(piece.size());
+      }
     }
     file.seek(checksum_offset(header));
     file.write(checksum_digits(crc));

@@ -12,7 +12,8 @@ namespace torchloop::inline v1::detail {
 /// Writes TensorBoard's events: protocol buffers, each framed by its length and two checksums.
 class EventFile {
  public:
-  explicit EventFile(const std::filesystem::path& folder) : file_(File::to_write(new_name(folder))) {
+  explicit EventFile(const std::filesystem::path& folder)
+      : file_(File::to_write(new_name(folder))) {
     write(0, nested(3, "brain.Event:2"));
   }
 
@@ -32,7 +33,8 @@ class EventFile {
   /// The reader takes files in the order of their names.
   static std::filesystem::path new_name(const std::filesystem::path& folder) {
     make_folder(folder);
-    const auto time = std::to_string(std::chrono::duration_cast<std::chrono::microseconds>(now()).count());
+    const auto time =
+        std::to_string(std::chrono::duration_cast<std::chrono::microseconds>(now()).count());
     return folder / c10::str("events.out.tfevents.", time.substr(0, time.size() - 6), '.',
                              time.substr(time.size() - 6), '.', process_id());
   }
@@ -52,8 +54,8 @@ class EventFile {
   }
 
   void write(std::int64_t step, const std::string& content) const {
-    const auto event = '\x09' + little_endian(std::chrono::duration<double>(now()).count()) + '\x10' +
-                       varint(static_cast<std::uint64_t>(step)) + content;
+    const auto event = '\x09' + little_endian(std::chrono::duration<double>(now()).count()) +
+                       '\x10' + varint(static_cast<std::uint64_t>(step)) + content;
     file_.write(with_checksum(little_endian<std::uint64_t>(event.size())) + with_checksum(event));
   }
 

@@ -67,7 +67,8 @@ inline void write_atomically(const std::filesystem::path& path,
   make_folder(std::filesystem::absolute(path).parent_path());
   // Through a symbolic link, which a rename would replace.
   const auto target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-  const std::filesystem::path partial = c10::str(target.string(), '.', process_id(), partial_suffix);
+  const std::filesystem::path partial =
+      c10::str(target.string(), '.', process_id(), partial_suffix);
   std::error_code error;
   try {
     const auto file = File::to_write(partial);

@@ -95,8 +95,8 @@ inline Assignments match_weights(const NamedTensors& weights, const std::vector<
       wrong.push_back(c10::str(given.name, " has shape ", c10::IntArrayRef(given.shape),
                                " where the model has ", tensor.sizes()));
     } else if (!converts(given.dtype, tensor.scalar_type())) {
-      wrong.push_back(c10::str(given.name, " is ", given.dtype, " where the model has ",
-                               tensor.scalar_type()));
+      wrong.push_back(
+          c10::str(given.name, " is ", given.dtype, " where the model has ", tensor.scalar_type()));
     } else if (first) {
       assignments.list.emplace_back(tensor, given.read);
     } else if (source->second->shape == given.shape && !same_values(*source->second, given)) {

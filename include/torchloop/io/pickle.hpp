@@ -47,48 +47,78 @@ class PickleReader {
 
   bool read_scalar(char code) {
     switch (code) {
-      case 'K': return push({Kind::integer, number<std::uint8_t>()});
-      case 'M': return push({Kind::integer, number<std::uint16_t>()});
-      case 'J': return push({Kind::integer, number<std::int32_t>()});
-      case '\x8a': return push(long_integer(take(number<std::uint8_t>())));
+      case 'K':
+        return push({Kind::integer, number<std::uint8_t>()});
+      case 'M':
+        return push({Kind::integer, number<std::uint16_t>()});
+      case 'J':
+        return push({Kind::integer, number<std::int32_t>()});
+      case '\x8a':
+        return push(long_integer(take(number<std::uint8_t>())));
       case 'X':
-      case 'T': return push({Kind::text, 0, take(number<std::uint32_t>())});
+      case 'T':
+        return push({Kind::text, 0, take(number<std::uint32_t>())});
       case '\x8c':
-      case 'U': return push({Kind::text, 0, take(number<std::uint8_t>())});
-      case 'B': return push({Kind::other, 0, take(number<std::uint32_t>())});
-      case 'C': return push({Kind::other, 0, take(number<std::uint8_t>())});
-      case 'G': return push({Kind::other, 0, take(8)});
-      case '\x88': return push({Kind::integer, 1});
-      case '\x89': return push({Kind::integer, 0});
-      case 'N': return push({});
-      case '\x80': return !take(1).empty();  // the protocol
-      case '\x95': return !take(8).empty();  // a frame's length
-      default: return false;
+      case 'U':
+        return push({Kind::text, 0, take(number<std::uint8_t>())});
+      case 'B':
+        return push({Kind::other, 0, take(number<std::uint32_t>())});
+      case 'C':
+        return push({Kind::other, 0, take(number<std::uint8_t>())});
+      case 'G':
+        return push({Kind::other, 0, take(8)});
+      case '\x88':
+        return push({Kind::integer, 1});
+      case '\x89':
+        return push({Kind::integer, 0});
+      case 'N':
+        return push({});
+      case '\x80':
+        return !take(1).empty();  // the protocol
+      case '\x95':
+        return !take(8).empty();  // a frame's length
+      default:
+        return false;
     }
   }
 
   bool read_container(char code) {
     switch (code) {
-      case '(': marks_.push_back(stack_.size()); return true;
-      case '}': return push({Kind::dict});
+      case '(':
+        marks_.push_back(stack_.size());
+        return true;
+      case '}':
+        return push({Kind::dict});
       case ')':
       case ']':
-      case '\x8f': return push({Kind::sequence});
+      case '\x8f':
+        return push({Kind::sequence});
       case 't':
-      case '\x91': return collect(Kind::sequence, since_mark());
-      case '\x85': return collect(Kind::sequence, 1);
-      case '\x86': return collect(Kind::sequence, 2);
-      case '\x87': return collect(Kind::sequence, 3);
-      case 'a': return extend(1);
-      case 's': return extend(2);
+      case '\x91':
+        return collect(Kind::sequence, since_mark());
+      case '\x85':
+        return collect(Kind::sequence, 1);
+      case '\x86':
+        return collect(Kind::sequence, 2);
+      case '\x87':
+        return collect(Kind::sequence, 3);
+      case 'a':
+        return extend(1);
+      case 's':
+        return extend(2);
       case 'e':
       case 'u':
-      case '\x90': return extend(since_mark());
-      case 'b': return pop() != nullptr;  // an object's attributes
-      case 'Q': return collect(Kind::persistent, 1);
+      case '\x90':
+        return extend(since_mark());
+      case 'b':
+        return pop() != nullptr;  // an object's attributes
+      case 'Q':
+        return collect(Kind::persistent, 1);
       case 'R':
-      case '\x81': return call();
-      default: return false;
+      case '\x81':
+        return call();
+      default:
+        return false;
     }
   }
 
@@ -102,12 +132,18 @@ class PickleReader {
         const auto name = pop()->text;
         return push({Kind::global, 0, name, pop()->text});
       }
-      case 'q': return remember(number<std::uint8_t>());
-      case 'r': return remember(number<std::uint32_t>());
-      case '\x94': return remember(memo_.size());
-      case 'h': return recall(number<std::uint8_t>());
-      case 'j': return recall(number<std::uint32_t>());
-      default: return false;
+      case 'q':
+        return remember(number<std::uint8_t>());
+      case 'r':
+        return remember(number<std::uint32_t>());
+      case '\x94':
+        return remember(memo_.size());
+      case 'h':
+        return recall(number<std::uint8_t>());
+      case 'j':
+        return recall(number<std::uint32_t>());
+      default:
+        return false;
     }
   }
 
@@ -161,7 +197,8 @@ class PickleReader {
 
   std::vector<const Pickled*> pop(std::size_t count) {
     require(count <= stack_.size(), "its pickle is damaged");
-    std::vector<const Pickled*> items(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
+    std::vector<const Pickled*> items(stack_.end() - static_cast<std::ptrdiff_t>(count),
+                                      stack_.end());
     stack_.resize(stack_.size() - count);
     return items;
   }

@@ -64,11 +64,12 @@ class PtTensors {
     require(depth < 16, "its dicts are nested too deeply");
     for (std::size_t i = 0; i + 1 < dict.items.size(); i += 2) {
       const auto& key = dict.item(i);
-      const auto name =
-          prefix + (key.kind == Kind::integer ? std::to_string(key.integer) : std::string(key.text));
+      const auto name = prefix + (key.kind == Kind::integer ? std::to_string(key.integer)
+                                                            : std::string(key.text));
       // A dict may hold another many times over, so a small file could take for ever.
       spent_ += name.size() + 64;
-      require(spent_ <= largest_header, "its keys are past the limit of ", largest_header, " bytes");
+      require(spent_ <= largest_header, "its keys are past the limit of ", largest_header,
+              " bytes");
       const auto* value = &dict.item(i + 1);
       if (value->kind == Kind::dict) walk(*value, name + '.', depth + 1);
       if (function_of(*value).starts_with("_rebuild_parameter")) value = &value->item(1).item(0);
@@ -111,7 +112,8 @@ class PtTensors {
     const auto shape = lengths(arguments.item(2));
     const auto strides = lengths(arguments.item(3));
     const auto bytes = bytes_needed(shape, *dtype);
-    require(bytes && offset >= 0 && shape.size() == strides.size(), '"', name, "\" has a bad shape");
+    require(bytes && offset >= 0 && shape.size() == strides.size(), '"', name,
+            "\" has a bad shape");
 
     auto last = static_cast<long double>(offset);  // which cannot overflow
     for (std::size_t i = 0; i < shape.size(); ++i) {

@@ -38,16 +38,17 @@ inline std::string pickled_entry(const std::string& name, const torch::Tensor& t
                typed ? global("torch", names.storage) : global("torch.storage", "UntypedStorage"),
                text(record), text("cpu"),
                integer(tensor.numel() * (typed ? 1 : tensor.element_size())), "tQ");
-  return c10::str(text(name),
-                  global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3"), '(',
-                  storage, integer(0), '(', shape, "t(", strides, "t\x89",
-                  global("collections", "OrderedDict"), ")R",
-                  typed ? "" : global("torch", names.python), "tRs");
+  return c10::str(
+      text(name), global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3"), '(',
+      storage, integer(0), '(', shape, "t(", strides, "t\x89", global("collections", "OrderedDict"),
+      ")R", typed ? "" : global("torch", names.python), "tRs");
 }
 
 /// Writes what `torch.load(file, weights_only=True)` reads. Tied weights share a record.
 inline void write_pt(const NamedTensors& tensors, const File& file) {
-  std::string pickle = "\x80\x02" "ccollections\nOrderedDict\n)R";
+  std::string pickle =
+      "\x80\x02"
+      "ccollections\nOrderedDict\n)R";
   std::unordered_map<std::string, std::size_t> record_of;
   std::vector<torch::Tensor> records;
   for (const auto& [name, tensor] : tensors) {

@@ -125,12 +125,15 @@ inline std::string safetensors_header(NamedTensors& tensors, const Metadata& met
   std::int64_t end = 0;
   for (const auto& [name, tensor] : tensors) {
     const auto dtype = names_of(tensor.scalar_type()).safetensors;
-    require(!dtype.empty(), "safetensors cannot hold \"", name, "\", of type ", tensor.scalar_type());
+    require(!dtype.empty(), "safetensors cannot hold \"", name, "\", of type ",
+            tensor.scalar_type());
     const auto start = std::exchange(end, end + tensor.numel() * tensor.element_size());
     std::string shape;
-    for (const auto size : tensor.sizes()) shape += (shape.empty() ? "" : ",") + std::to_string(size);
+    for (const auto size : tensor.sizes())
+      shape += (shape.empty() ? "" : ",") + std::to_string(size);
     json += ',' + json_string(name) + R"(:{"dtype":")" + std::string(dtype) + R"(","shape":[)" +
-            shape + R"(],"data_offsets":[)" + std::to_string(start) + ',' + std::to_string(end) + "]}";
+            shape + R"(],"data_offsets":[)" + std::to_string(start) + ',' + std::to_string(end) +
+            "]}";
   }
   json += '}';
   json.resize((json.size() + 7) / 8 * 8, ' ');
@@ -167,7 +170,8 @@ inline std::vector<Stored> open_shards(const std::filesystem::path& path) {
   try {
     require(file.size <= largest_header, "it is past the limit of ", largest_header, " bytes");
     const auto index = parse_json(file.text(0, file.size));
-    require(index.contains("weight_map") && index["weight_map"].is_object(), "it has no weight_map");
+    require(index.contains("weight_map") && index["weight_map"].is_object(),
+            "it has no weight_map");
     for (const auto& item : index["weight_map"].items()) {
       const auto shard = item.value().is_string() ? item.value().get<std::string>() : "";
       const auto inside = std::filesystem::path(shard).lexically_normal();

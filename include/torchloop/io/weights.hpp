@@ -43,7 +43,8 @@ inline std::vector<Stored> open_weights(const std::filesystem::path& path) {
 inline void load_module(const torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options) {
   const auto skipped = [&](const std::string& key) {
-    return std::ranges::any_of(options.skip, [&](const auto& start) { return key.starts_with(start); });
+    return std::ranges::any_of(options.skip,
+                               [&](const auto& start) { return key.starts_with(start); });
   };
   auto stored = open_weights(path);
   for (auto& entry : stored) {
@@ -57,7 +58,8 @@ inline void load_module(const torch::nn::Module& module, const std::filesystem::
   }
   auto weights = weights_of(module);
   std::erase_if(weights, [&](const auto& weight) { return skipped(weight.first); });
-  match_weights(weights, stored, "load_weights: " + path.string() + " does not fit the model").run();
+  match_weights(weights, stored, "load_weights: " + path.string() + " does not fit the model")
+      .run();
 }
 
 inline void save_module(const torch::nn::Module& module, const std::filesystem::path& path) {

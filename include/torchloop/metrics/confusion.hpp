@@ -49,8 +49,9 @@ class ConfusionMatrix {
   /// Loads what `save` saved.
   void load(const State& state) {
     const auto saved = state.get("counts");
-    detail::require(saved.sizes() == state_.sizes(), "ConfusionMatrix: cannot load counts of shape ",
-                    saved.sizes(), " into ", state_.sizes());
+    detail::require(saved.sizes() == state_.sizes(),
+                    "ConfusionMatrix: cannot load counts of shape ", saved.sizes(), " into ",
+                    state_.sizes());
     state_ = saved;
   }
 

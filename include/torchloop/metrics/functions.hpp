@@ -56,7 +56,8 @@ struct MeanSquaredError {
     require_same_shape(name, output, target);
     const auto wide = at_least_float(output);
     const auto wanted = target.to(wide.scalar_type());
-    return SquaredError::pays(wide, wanted) ? SquaredError::apply(wide, wanted) : at::mse_loss(wide, wanted);
+    return SquaredError::pays(wide, wanted) ? SquaredError::apply(wide, wanted)
+                                            : at::mse_loss(wide, wanted);
   }
 };
 

@@ -11,12 +11,13 @@ struct SquaredError : torch::autograd::Function<SquaredError> {
   /// Below this range the passes cost less than a custom function, and above it a plain sum rounds
   /// too much.
   static bool pays(const torch::Tensor& output, const torch::Tensor& target) {
-    return output.is_cpu() && output.numel() >= 1 << 16 && output.numel() <= 1 << 22 && output.is_floating_point() &&
-           output.is_contiguous() && target.is_contiguous() && !target.requires_grad();
+    return output.is_cpu() && output.numel() >= 1 << 16 && output.numel() <= 1 << 22 &&
+           output.is_floating_point() && output.is_contiguous() && target.is_contiguous() &&
+           !target.requires_grad();
   }
 
-  static torch::Tensor forward(torch::autograd::AutogradContext* context, const torch::Tensor& output,
-                               const torch::Tensor& target) {
+  static torch::Tensor forward(torch::autograd::AutogradContext* context,
+                               const torch::Tensor& output, const torch::Tensor& target) {
     const auto difference = output - target;
     context->save_for_backward({output, target, difference});
     return difference.view(-1).dot(difference.view(-1)) / output.numel();

@@ -88,10 +88,10 @@ class AdamFamily : public FusedOptimizer {
 
   void update(const Bundle& bundle, const FusedOptions& stored, const Number& lr) override {
     const auto& options = dynamic_cast<const FusedOptionsOf<Options>&>(stored).values;
-    const Moments moments{
-        bundle.moments(&FusedState::exp_avg), bundle.moments(&FusedState::exp_avg_sq),
-        options.amsgrad ? bundle.moments(&FusedState::max_exp_avg_sq) : Tensors(),
-        advance_steps(bundle)};
+    const Moments moments{bundle.moments(&FusedState::exp_avg),
+                          bundle.moments(&FusedState::exp_avg_sq),
+                          options.amsgrad ? bundle.moments(&FusedState::max_exp_avg_sq) : Tensors(),
+                          advance_steps(bundle)};
     if (!bundle.fused) {
       update_unfused(bundle, moments, options, lr.to(bundle.device, wide_float(bundle.device)));
       return;

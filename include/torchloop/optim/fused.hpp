@@ -56,8 +56,8 @@ inline torch::Tensor as_real(const torch::Tensor& tensor) {
 
 /// Fused kernels walk raw memory, and silently mix up tensors that are laid out differently.
 inline void match_layout(torch::Tensor& tensor, const torch::Tensor& parameter) {
-  const bool same = tensor.strides() == parameter.strides() && tensor.dtype() == parameter.dtype() &&
-                    tensor.device() == parameter.device();
+  const bool same = tensor.strides() == parameter.strides() &&
+                    tensor.dtype() == parameter.dtype() && tensor.device() == parameter.device();
   if (!same) tensor = at::empty_like(parameter).copy_(tensor);
 }
 
@@ -184,7 +184,8 @@ class FusedOptimizer : public torch::optim::Optimizer {
                other.fused == fused && other.first_update == first;
       });
       if (bundle == bundles.end()) {
-        bundle = bundles.insert(bundle, {parameter.device(), parameter.scalar_type(), fused, first});
+        bundle =
+            bundles.insert(bundle, {parameter.device(), parameter.scalar_type(), fused, first});
       }
       bundle->parameters.push_back(std::move(parameter));
       bundle->gradients.push_back(std::move(gradient));

@@ -34,9 +34,7 @@ inline void require_loss(const torch::Tensor& loss) {
 /// MPI and no other thread needs waking.
 class [[nodiscard]] BackwardScope {
  public:
-  BackwardScope() {
-    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  }
+  BackwardScope() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
   ~BackwardScope() { c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_); }
   BackwardScope(const BackwardScope&) = delete;
   BackwardScope& operator=(const BackwardScope&) = delete;
@@ -203,7 +201,7 @@ class WeightedGradients {
       return 1;
     }
     const double value = weight.value();
-    
+
     if (value > 2 * reference_) {
       if (reference_ != 0) {
         for (const auto& gradient : list()) gradient.mul_(reference_ / value);

@@ -24,7 +24,8 @@ class ParameterGroup {
   ParameterGroup(std::vector<torch::Tensor> parameters, const ParameterGroupOptions& options = {})
       : parameters_(std::move(parameters)), options_(options) {
     detail::require_not_negative("ParameterGroup", "lr", options.lr.value_or(0));
-    detail::require_not_negative("ParameterGroup", "weight_decay", options.weight_decay.value_or(0));
+    detail::require_not_negative("ParameterGroup", "weight_decay",
+                                 options.weight_decay.value_or(0));
   }
 
   /// One parameter.

@@ -47,7 +47,8 @@ struct Rates {
     auto result = *this;
     const auto saved_initial = state.get<std::vector<double>>("initial");
     const auto saved_base = state.get<std::vector<double>>("base");
-    for (std::size_t i = 0; i < std::min({base.size(), saved_base.size(), saved_initial.size()}); ++i) {
+    for (std::size_t i = 0; i < std::min({base.size(), saved_base.size(), saved_initial.size()});
+         ++i) {
       result.base[i] = saved_base[i] == saved_initial[i] ? initial[i] : saved_base[i];
     }
     result.scale = state.get<double>("scale");

@@ -100,8 +100,9 @@ inline Schedule one_cycle(const OneCycleOptions& options) {
     const auto now = static_cast<double>(update);
     const auto peak = options.rise * static_cast<double>(options.updates) - 1;
     const auto fall = static_cast<double>(options.updates) - 1 - peak;
-    return now <= peak ? detail::half_cosine(options.start, 1, detail::share_done(now, peak))
-                       : detail::half_cosine(1, options.floor, detail::share_done(now - peak, fall));
+    return now <= peak
+               ? detail::half_cosine(options.start, 1, detail::share_done(now, peak))
+               : detail::half_cosine(1, options.floor, detail::share_done(now - peak, fall));
   };
 }
 

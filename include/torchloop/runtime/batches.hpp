@@ -71,7 +71,8 @@ Next<Portion<To>> converted(Next<Portion<From>> next) {
 template <class B>
 Next<Portion<B>> in_step(Next<Portion<B>> next, const Peers& peers) {
   if (!peers.several()) return next;
-  return [next = std::move(next), peers, filler = std::optional<Portion<B>>(), ended = false]() mutable {
+  return [next = std::move(next), peers, filler = std::optional<Portion<B>>(),
+          ended = false]() mutable {
     auto item = ended ? std::nullopt : next();
     ended = !item;
     if (!peers.any(!ended)) return item;
@@ -93,7 +94,9 @@ template <class Data>
 auto open_batches(const std::shared_ptr<Site>& site, Data& data) {
   using B = BatchOf<Data>;
   site->align_once();
-  const auto upload = [&](Next<Portion<B>> next) { return on_device(std::move(next), site->device); };
+  const auto upload = [&](Next<Portion<B>> next) {
+    return on_device(std::move(next), site->device);
+  };
   Next<Portion<B>> next;
   if constexpr (is_loader<Data>) next = Access::state(data)->open_next(shard_of(*site), upload);
   else next = upload(portions_of_range(range_in(data), 0));

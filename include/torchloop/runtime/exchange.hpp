@@ -17,7 +17,8 @@ class Exchange {
   bool lay_out(const Tensors& parameters) {
     const auto same = [](const torch::Tensor& parameter, const Slot& slot) {
       return parameter.is_same(slot.parameter) && parameter.device() == slot.view.device() &&
-             parameter.sizes() == slot.view.sizes() && sent_as(parameter) == slot.view.scalar_type();
+             parameter.sizes() == slot.view.sizes() &&
+             sent_as(parameter) == slot.view.scalar_type();
     };
     if (std::ranges::equal(parameters, slots_, same)) return false;
     slots_.assign(parameters.size(), {});
@@ -130,8 +131,9 @@ class Exchange {
       const auto strides = parameter.is_non_overlapping_and_dense()
                                ? parameter.strides().vec()
                                : parameter.contiguous().strides().vec();
-      slots_[bucket.slots[i]] = {
-          parameter, bucket.flat.as_strided(parameter.sizes(), strides, offsets[i]), buckets_.size()};
+      slots_[bucket.slots[i]] = {parameter,
+                                 bucket.flat.as_strided(parameter.sizes(), strides, offsets[i]),
+                                 buckets_.size()};
     }
     buckets_.push_back(std::move(bucket));
     return end;

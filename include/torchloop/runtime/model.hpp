@@ -22,7 +22,8 @@ namespace detail {
 template <class T>
 struct Adopt {
   static auto shared(T given) {
-    if constexpr (std::derived_from<T, torch::nn::Module>) return std::make_shared<T>(std::move(given));
+    if constexpr (std::derived_from<T, torch::nn::Module>)
+      return std::make_shared<T>(std::move(given));
     else if constexpr (requires { given.ptr(); }) return given.ptr();
     else return std::shared_ptr(std::move(given));
   }
@@ -31,13 +32,15 @@ struct Adopt {
 
 inline torch::Tensor channels_last(const torch::Tensor& tensor) {
   if (tensor.dim() != 4 && tensor.dim() != 5) return tensor;
-  return tensor.to(tensor.dim() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d);
+  return tensor.to(tensor.dim() == 4 ? at::MemoryFormat::ChannelsLast
+                                     : at::MemoryFormat::ChannelsLast3d);
 }
 
 template <class T>
 decltype(auto) laid_out(T&& argument, bool as_channels_last) {
   if constexpr (std::same_as<std::remove_cvref_t<T>, torch::Tensor>) {
-    return as_channels_last && argument.defined() ? channels_last(argument) : torch::Tensor(argument);
+    return as_channels_last && argument.defined() ? channels_last(argument)
+                                                  : torch::Tensor(argument);
   } else {
     return std::forward<T>(argument);
   }
@@ -55,7 +58,8 @@ class Model {
   auto operator()(Arguments&&... arguments) const {
     const auto scope = state_->autocast();
     try {
-      using Output = decltype(module_->forward(detail::laid_out(std::declval<Arguments>(), false)...));
+      using Output =
+          decltype(module_->forward(detail::laid_out(std::declval<Arguments>(), false)...));
       const auto forward = [&] {
         return module_->forward(
             detail::laid_out(std::forward<Arguments>(arguments), options_.channels_last)...);

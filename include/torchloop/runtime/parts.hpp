@@ -65,7 +65,8 @@ struct Parts {
   }
 
   void add_tracked(Tracked object) {
-    require_new_name("track", object.name, std::ranges::count(tracked, object.name, &Tracked::name) > 0);
+    require_new_name("track", object.name,
+                     std::ranges::count(tracked, object.name, &Tracked::name) > 0);
     tracked.push_back(std::move(object));
   }
 

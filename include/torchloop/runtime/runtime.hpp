@@ -71,7 +71,8 @@ class Runtime {
   }
 
   /// Takes an existing optimizer, and moves its state to where its parameters are.
-  Optimizer optimizer(const std::string& name, std::shared_ptr<torch::optim::Optimizer> existing) const {
+  Optimizer optimizer(const std::string& name,
+                      std::shared_ptr<torch::optim::Optimizer> existing) const {
     auto updater = state_->add_optimizer(name, std::move(existing));
     detail::move_state_to_parameters(*updater->optimizer);
     return detail::Access::make<Optimizer>(std::move(updater));
@@ -85,7 +86,8 @@ class Runtime {
     auto held = std::make_shared<std::tuple<Data>>(std::forward<Data>(data));
     using B = detail::BatchOf<Data>;
     return detail::Generated<B>([site = state_->site, held] {
-      return detail::Next<B>([held, next = detail::open_batches(site, std::get<0>(*held))] { return next(); });
+      return detail::Next<B>(
+          [held, next = detail::open_batches(site, std::get<0>(*held))] { return next(); });
     });
   }
 
@@ -146,9 +148,9 @@ class Runtime {
 
   void add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module,
                  const ModelOptions& options) const {
-    detail::require_new_name("model", name, std::ranges::any_of(site().models, [&](const auto& other) {
-                               return other.first == name;
-                             }));
+    detail::require_new_name(
+        "model", name,
+        std::ranges::any_of(site().models, [&](const auto& other) { return other.first == name; }));
     detail::require(module != nullptr, "model: \"", name, "\" is null");
     detail::move_to(device(), *module);
     if (options.channels_last) {

@@ -29,7 +29,8 @@ namespace detail {
 
 inline torch::Device own_device(const DeviceRequest& request, const Place& place) {
   const auto device = choose_device(request);
-  if (device.is_cpu() || place.size == 1 || request.name.find(':') != std::string::npos) return device;
+  if (device.is_cpu() || place.size == 1 || request.name.find(':') != std::string::npos)
+    return device;
   const auto count = c10::impl::VirtualGuardImpl(device.type()).deviceCount();
   // A launcher may show each process only its own device.
   if (count == 1) return device;
@@ -42,7 +43,8 @@ inline std::shared_ptr<Parts> set_up(const RuntimeOptions& options) {
   if (!options.group) {
     const auto launched = launched_place();
     require(launched.size == 1, "Runtime: ", launched.launcher, " started this process as one of ",
-            launched.size, ", but it has no group. Set .group = tl::join() from "
+            launched.size,
+            ", but it has no group. Set .group = tl::join() from "
             "<torchloop/distributed.hpp>, or .group = tl::alone() if each is to train by itself");
   }
   const auto group = options.group ? Access::state(*options.group) : GroupState{};
@@ -52,15 +54,18 @@ inline std::shared_ptr<Parts> set_up(const RuntimeOptions& options) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
   const Peers peers(group.place, group.place.size > 1 ? group.connect(device) : nullptr);
   if (options.seed) at::manual_seed(*options.seed);
-  return std::make_shared<Parts>(Parts{std::make_shared<Site>(Site{device, options.precision, peers}),
-                                       why_chosen(options.device, device)});
+  return std::make_shared<Parts>(
+      Parts{std::make_shared<Site>(Site{device, options.precision, peers}),
+            why_chosen(options.device, device)});
 }
 
 inline std::string describe(const Parts& parts) {
   const auto& site = *parts.site;
   const auto threads = at::get_num_threads();
   return c10::str(
-      site.device, site.device.is_cpu() ? c10::str(" with ", threads, threads == 1 ? " thread" : " threads") : "",
+      site.device,
+      site.device.is_cpu() ? c10::str(" with ", threads, threads == 1 ? " thread" : " threads")
+                           : "",
       ", ", site.precision,
       is_emulated(site.device, site.precision) ? " (emulated here, and much slower than fp32)" : "",
       site.peers.several() ? c10::str(", rank ", site.peers.rank(), " of ", site.peers.size()) : "",

@@ -48,7 +48,8 @@ inline State snapshot(const Parts& parts) {
 inline std::set<std::string> names_below(const State& state, const std::string& prefix) {
   std::set<std::string> names;
   const auto inner = state.get<State>(prefix);
-  for (const auto& entry : inner.tensors()) names.insert(entry.first.substr(0, entry.first.find('/')));
+  for (const auto& entry : inner.tensors())
+    names.insert(entry.first.substr(0, entry.first.find('/')));
   return names;
 }
 
@@ -57,7 +58,10 @@ class Restorer {
  public:
   /// Unless `whole`, the checkpoint may have parts that the runtime lacks.
   Restorer(Parts& parts, const State& state, bool whole)
-      : parts_(parts), site_(*parts.site), state_(state), whole_(whole),
+      : parts_(parts),
+        site_(*parts.site),
+        state_(state),
+        whole_(whole),
         ranks_(state.get<std::int64_t>("ranks")) {
     require_positive("checkpoint", "the number of ranks", ranks_);
     own_ = state.get<State>(c10::str("rank/", site_.peers.rank() % ranks_));
@@ -79,7 +83,8 @@ class Restorer {
   }
 
  private:
-  void compare_names(const char* kind, std::set<std::string> saved, const std::vector<std::string>& wanted) const {
+  void compare_names(const char* kind, std::set<std::string> saved,
+                     const std::vector<std::string>& wanted) const {
     for (const auto& name : wanted) {
       require(saved.contains(name), "checkpoint: it has no ", kind, " \"", name, '"',
               saved.empty() ? "" : "; it has: " + c10::Join(", ", saved));
@@ -105,7 +110,8 @@ class Restorer {
       commits_.emplace_back([copies = std::move(copies)] { copies.run(); });
     }
     for (const auto& updater : parts_.optimizers) {
-      commits_.push_back(prepare_optimizer(*updater, state_.get<State>("optimizer/" + updater->name)));
+      commits_.push_back(
+          prepare_optimizer(*updater, state_.get<State>("optimizer/" + updater->name)));
     }
   }
 
@@ -137,14 +143,16 @@ class Restorer {
         saved.ranks.push_back(state_.get<State>(c10::str("rank/", rank, "/trainer/", name)));
       }
       const std::size_t number = std::stoul(name);
-      const auto trainer = number < parts_.trainers.size() ? parts_.trainers[number].lock() : nullptr;
+      const auto trainer =
+          number < parts_.trainers.size() ? parts_.trainers[number].lock() : nullptr;
       if (!trainer) {
         unclaimed[number] = std::move(saved);
         continue;
       }
       auto before = trainer->save();
       before.shared = host_copy(before.shared);
-      before.ranks.resize(static_cast<std::size_t>(site_.peers.size()), State(before.ranks.front()));
+      before.ranks.resize(static_cast<std::size_t>(site_.peers.size()),
+                          State(before.ranks.front()));
       undo_.emplace_back([trainer, before] { trainer->load(before); });
       trainer->load(saved);
     }

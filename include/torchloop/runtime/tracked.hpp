@@ -31,8 +31,9 @@ concept PlainValue =
     (is_instance<T, std::vector> && std::is_arithmetic_v<typename T::value_type>);
 
 template <class T>
-concept Trackable = SavesItself<T> || PlainValue<T> || ModuleLike<T> || std::same_as<T, torch::Tensor> ||
-                    std::same_as<T, torch::Generator> || std::uniform_random_bit_generator<T>;
+concept Trackable =
+    SavesItself<T> || PlainValue<T> || ModuleLike<T> || std::same_as<T, torch::Tensor> ||
+    std::same_as<T, torch::Generator> || std::uniform_random_bit_generator<T>;
 
 template <Trackable T>
 State saved_value(T& object) {
@@ -40,7 +41,8 @@ State saved_value(T& object) {
   if constexpr (SavesItself<T>) {
     object.save(state);
   } else if constexpr (ModuleLike<T>) {
-    for (const auto& [key, tensor] : without_ties(weights_of(pointee(object)))) state.set(key, tensor);
+    for (const auto& [key, tensor] : without_ties(weights_of(pointee(object))))
+      state.set(key, tensor);
   } else if constexpr (std::same_as<T, torch::Generator>) {
     state.set("value", object.get_state());
   } else if constexpr (std::uniform_random_bit_generator<T>) {
@@ -61,7 +63,8 @@ State saved_value(T& object) {
 /// In place where it fits, so that whatever shares the tensor sees it.
 inline void load_tensor(torch::Tensor& tensor, const torch::Tensor& saved) {
   if (!tensor.defined() || !saved.defined()) tensor = saved;
-  else if (tensor.sizes() == saved.sizes() && tensor.dtype() == saved.dtype()) overwrite(tensor, saved);
+  else if (tensor.sizes() == saved.sizes() && tensor.dtype() == saved.dtype())
+    overwrite(tensor, saved);
   else tensor = saved.to(tensor.device());
 }
 
@@ -72,7 +75,8 @@ void load_value(T& object, const State& outer) {
     object.load(state);
   } else if constexpr (ModuleLike<T>) {
     match_weights(weights_of(pointee(object)), as_if_stored(state.tensors()),
-                  "checkpoint: a tracked module does not match").run();
+                  "checkpoint: a tracked module does not match")
+        .run();
   } else if constexpr (std::same_as<T, torch::Generator>) {
     object.set_state(state.get("value"));
   } else if constexpr (std::uniform_random_bit_generator<T>) {

@@ -82,8 +82,8 @@ class Updater {
     std::ostringstream text;
     text.precision(15);
     const auto& object = *optimizer;
-    text << "optimizer " << name << ": " << class_name(typeid(object)) << " at update "
-         << updates << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
+    text << "optimizer " << name << ": " << class_name(typeid(object)) << " at update " << updates
+         << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
     for (const auto& group : optimizer->param_groups()) {
       text << "optimizer " << name << ": lr " << group.options().get_lr() << " and the options "
            << c10::ArrayRef(fixed_options_of(group.options())) << '\n';

@@ -70,7 +70,8 @@ class Callbacks {
     require(callback != nullptr, "add: the callback is null");
     const auto& object = *callback;
     const auto kind = class_name(typeid(object)) + '/';
-    const auto earlier = std::ranges::count_if(list_, [&](const Entry& entry) { return entry.key.starts_with(kind); });
+    const auto earlier = std::ranges::count_if(
+        list_, [&](const Entry& entry) { return entry.key.starts_with(kind); });
     Entry entry{kind + std::to_string(earlier), std::move(callback)};
     load(entry);
     list_.push_back(std::move(entry));

@@ -59,7 +59,9 @@ inline LrRange sweep_rates(Training& training, Updater& updater, const Feed& fee
       lowest = loss;
       range.suggestion = range.rates.back() / 10;
     }
-    if (!std::isfinite(loss) || loss > lowest + 3 * std::max(std::abs(lowest), std::abs(range.losses.front()) / 4)) break;
+    if (!std::isfinite(loss) ||
+        loss > lowest + 3 * std::max(std::abs(lowest), std::abs(range.losses.front()) / 4))
+      break;
   }
   return range;
 }

@@ -22,7 +22,11 @@ inline void check(const FitOptions& options, bool validates) {
 class Fit {
  public:
   Fit(Training& training, const Feed& train, const Feed* valid, const FitOptions& options)
-      : training_(training), state_(training.state()), course_(state_.course), train_(train), valid_(valid) {
+      : training_(training),
+        state_(training.state()),
+        course_(state_.course),
+        train_(train),
+        valid_(valid) {
     require(!training_.fitting, "fit: this trainer is already in fit, or between begin and end");
     check(options, valid != nullptr);
     training_.slicer.set(options.micro_batch);
@@ -32,7 +36,8 @@ class Fit {
     state_.epoch_size = train.size ? std::optional(train.size()) : std::nullopt;
     state_.stop_asked.clear();
     state_.save_asked = false;
-    std::erase_if(Access::state(state_.history).list, [](const Record& record) { return record.provisional; });
+    std::erase_if(Access::state(state_.history).list,
+                  [](const Record& record) { return record.provisional; });
     training_.settled = course_;
     training_.fitting = true;
   }
@@ -90,10 +95,11 @@ class Fit {
     if (valid_ == nullptr) return;
     state_.stopwatch.enter(Phase::validation);
     const auto& options = state_.options;
-    evaluate(training_, *valid_, {options.micro_batch, options.validation_batches}, [&](const Means& means) {
-      state_.record(means, state_.history, provisional);
-      notify(&Callback::on_validation_end);
-    });
+    evaluate(training_, *valid_, {options.micro_batch, options.validation_batches},
+             [&](const Means& means) {
+               state_.record(means, state_.history, provisional);
+               notify(&Callback::on_validation_end);
+             });
   }
 
   /// Does what the callbacks of any process have asked for.
@@ -116,11 +122,12 @@ class Fit {
   /// What must be the same on all processes.
   std::string settings() const {
     const auto& options = state_.options;
-    auto text = c10::str("epochs ", options.epochs.value_or(-1), ", updates ", options.updates.value_or(-1),
-                         " and accumulate ", options.accumulate, "\nvalidate_every_updates ",
-                         options.validate_every_updates, " and validation_batches ",
-                         options.validation_batches, "\nfor training ", train_.description,
-                         "\nfor validation ", valid_ != nullptr ? valid_->description : "nothing", '\n');
+    auto text =
+        c10::str("epochs ", options.epochs.value_or(-1), ", updates ", options.updates.value_or(-1),
+                 " and accumulate ", options.accumulate, "\nvalidate_every_updates ",
+                 options.validate_every_updates, " and validation_batches ",
+                 options.validation_batches, "\nfor training ", train_.description,
+                 "\nfor validation ", valid_ != nullptr ? valid_->description : "nothing", '\n');
     for (const auto& optimizer : state_.parts().optimizers) text += optimizer->description();
     return text;
   }

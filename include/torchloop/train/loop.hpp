@@ -17,7 +17,6 @@ class Loop : public Fit {
 
   /// The same loop, driven by the caller with one batch at a time.
   void step(Work work) {
-    
     if (course_.position.batches == 0) notify(&Callback::on_epoch_begin);
     work.extent.last = course_.position.batches + 1 == state_.epoch_size;
     take(work);
@@ -30,7 +29,8 @@ class Loop : public Fit {
 
   /// Updates with what has been accumulated, when no more batches will come.
   void flush() {
-    if (open_batches_ > 0) after_update(train_on(training_, training_.slicer, {}, course_.means, true));
+    if (open_batches_ > 0)
+      after_update(train_on(training_, training_.slicer, {}, course_.means, true));
   }
 
  private:
@@ -46,7 +46,8 @@ class Loop : public Fit {
     }
     flush();  // a plain range does not say which batch is its last
     if (state_.stopped()) return;
-    require(course_.position.batches > 0, "fit: the epoch is empty, because the data has no batches",
+    require(course_.position.batches > 0,
+            "fit: the epoch is empty, because the data has no batches",
             course_.epochs > 0 ? "; a range must be able to start again for each epoch" : "");
     require(state_.options.epochs || !from_start || course_.updates > updates_before,
             "fit: a whole epoch took no update, so the limit on updates would never be reached");

@@ -47,7 +47,8 @@ inline void evaluate(Training& training, const Feed& feed, const EvaluateOptions
 }
 
 /// Runs one training batch and, where it is `closing`, the update. Returns whether one was taken.
-inline bool train_on(Training& training, Slicer& slicer, const Work& work, Means& means, bool closing) {
+inline bool train_on(Training& training, Slicer& slicer, const Work& work, Means& means,
+                     bool closing) {
   auto& state = training.state();
   auto& parts = state.parts();
   const auto before = parts.total_updates();

@@ -22,7 +22,8 @@ auto in_source_order(Data& data) {
 /// A model takes the batch's first tensor, and any other function the whole batch.
 template <class Function, class B>
 auto output_of(Function& function, B batch) {
-  if constexpr (!is_instance<std::remove_const_t<Function>, Model>) return function(std::move(batch));
+  if constexpr (!is_instance<std::remove_const_t<Function>, Model>)
+    return function(std::move(batch));
   else if constexpr (Unstacked<B>) return function(stack_samples(std::move(batch)).data);
   else return function(slots_of(batch).at(0));
 }
@@ -38,7 +39,8 @@ auto predict(const Runtime& runtime, Function net, Data&& data) {
   std::vector<decltype(detail::output_of(net, std::declval<detail::BatchOf<Data>>()))> outputs;
   for (const auto next = detail::on_device(detail::in_source_order(data), runtime.device());
        auto portion = next();) {
-    outputs.push_back(detail::to_device(detail::output_of(net, std::move(portion->batch)), torch::kCPU));
+    outputs.push_back(
+        detail::to_device(detail::output_of(net, std::move(portion->batch)), torch::kCPU));
   }
   detail::require(!outputs.empty(), "predict: the data has no batches");
   return detail::join_batches(std::move(outputs), [](const auto& parts) { return at::cat(parts); });

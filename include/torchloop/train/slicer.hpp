@@ -81,7 +81,8 @@ class Slicer {
       buffers.restore();
     }
     // Of near equal sizes, so that no last slice of one sample upsets BatchNorm.
-    const Shard whole{0, limit > 0 ? (samples + limit - 1) / limit : std::min<std::int64_t>(samples, 1)};
+    const Shard whole{
+        0, limit > 0 ? (samples + limit - 1) / limit : std::min<std::int64_t>(samples, 1)};
     for (auto slice = whole; slice.rank < slice.size; ++slice.rank) {
       const auto [first, count] = slice.of(samples);
       state.samples = count;

@@ -42,7 +42,8 @@ inline Footprint footprint_of(const torch::nn::Module& module, bool recurse) {
     sum.trainable += tensor.requires_grad() ? tensor.numel() : 0;
     sum.bytes += tensor.numel() * tensor.element_size();
   }
-  for (const auto& buffer : module.buffers(recurse)) sum.bytes += buffer.numel() * buffer.element_size();
+  for (const auto& buffer : module.buffers(recurse))
+    sum.bytes += buffer.numel() * buffer.element_size();
   return sum;
 }
 
@@ -66,12 +67,14 @@ inline std::string summary_of(const torch::nn::Module& module) {
   add_layers(table, module, "");
   std::array<int, 4> widths{};
   for (const auto& row : table) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
+    for (std::size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
   }
   std::ostringstream text;
   for (const auto& row : table) {
     for (std::size_t i = 0; i < row.size(); ++i) {
-      text << (i < 2 ? std::left : std::right) << std::setw(widths[i]) << row[i] << (i < 3 ? "  " : "\n");
+      text << (i < 2 ? std::left : std::right) << std::setw(widths[i]) << row[i]
+           << (i < 3 ? "  " : "\n");
     }
   }
   const auto all = footprint_of(module, /*recurse=*/true);

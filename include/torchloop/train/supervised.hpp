@@ -11,7 +11,8 @@ namespace torchloop::inline v1 {
 namespace detail {
 
 template <class Metric>
-void report(Step& step, Metric& metric, int number, const auto& output, const torch::Tensor& target) {
+void report(Step& step, Metric& metric, int number, const auto& output,
+            const torch::Tensor& target) {
   if constexpr (requires { std::string_view(metric.name); }) {
     step.mean(metric.name, metric(output, target));
   } else {

@@ -15,7 +15,8 @@ class Trainer {
  public:
   /// The trainer's progress and callbacks become part of the runtime's checkpoints.
   template <class Function>
-  Trainer(const Runtime& runtime, Function step) : state_(std::make_shared<detail::Training>(runtime)) {
+  Trainer(const Runtime& runtime, Function step)
+      : state_(std::make_shared<detail::Training>(runtime)) {
     constexpr bool by_value = std::invocable<Function&, Step&, B>;
     static_assert(by_value || std::invocable<Function&, Step&, B&>,
                   "a step must be callable as step(tl::Step&, Batch), where Batch is the type in "
@@ -106,7 +107,6 @@ class Trainer {
 
  private:
   friend detail::Access;
-  
 
   template <class Data>
   detail::Feed feed(Data& data) const {

@@ -33,12 +33,17 @@ struct Training final : Resumable {
     const auto& peers = state().site().peers;
     const auto rank = static_cast<std::size_t>(peers.rank());
     const auto& own = saved.ranks[rank % saved.ranks.size()];
-    const auto count = [](const State& from, const char* name) { return from.get<std::int64_t>(name); };
-    Course course{count(saved.shared, "epochs"), count(saved.shared, "batches"),
-                  count(saved.shared, "updates"), count(own, "samples"),
+    const auto count = [](const State& from, const char* name) {
+      return from.get<std::int64_t>(name);
+    };
+    Course course{count(saved.shared, "epochs"),
+                  count(saved.shared, "batches"),
+                  count(saved.shared, "updates"),
+                  count(own, "samples"),
                   {count(own, "epoch_batches"), count(own, "epoch_samples")}};
     // Each saved process's partial metrics go to exactly one of today's.
-    for (auto from = rank; from < saved.ranks.size(); from += static_cast<std::size_t>(peers.size())) {
+    for (auto from = rank; from < saved.ranks.size();
+         from += static_cast<std::size_t>(peers.size())) {
       Access::state(course.means).add_saved(saved.ranks[from].get<State>("means"));
     }
     Access::state(state().history) = Records::loaded(saved.shared.get<State>("history"));

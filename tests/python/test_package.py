@@ -1,0 +1,62 @@
+"""The starter project, built outside the checkout in each way that users get torchloop."""
+
+import os
+import re
+import shutil
+
+import pytest
+from conftest import BUILD, ROOT, cmake_setting, run
+
+CMAKE = cmake_setting("CMAKE_COMMAND")
+
+
+def train_starter(folder, *options):
+    shutil.copytree(ROOT / "examples/starter", folder / "starter")
+    libraries = [
+        f"-D{name}={cmake_setting(name)}"
+        for name in ("Torch_DIR", "nlohmann_json_DIR", "CMAKE_CXX_COMPILER")
+    ]
+    run(
+        CMAKE,
+        "-S",
+        folder / "starter",
+        "-B",
+        folder / "build",
+        "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
+        *libraries,
+        *options,
+    )
+    assert str(ROOT / "include") not in (folder / "build/compile_commands.json").read_text()
+    run(CMAKE, "--build", folder / "build", timeout=900)
+    printed = run(folder / "build/train", env=os.environ | {"OMP_NUM_THREADS": "1"}).stdout
+    assert float(printed.split()[-1]) > 0.95
+
+
+def test_an_installed_package_that_was_moved_is_what_cpack_packs(tmp_path):
+    run(CMAKE, "--install", BUILD, "--prefix", tmp_path / "installed")
+    run(cmake_setting("CMAKE_CPACK_COMMAND"), "-B", tmp_path, cwd=BUILD)
+    (archive,) = tmp_path.glob("torchloop-*.tar.gz")
+    shutil.unpack_archive(archive, tmp_path / "unpacked")
+    moved = (tmp_path / "installed").rename(tmp_path / "moved")
+    run("diff", "-r", moved, next((tmp_path / "unpacked").iterdir()))
+    train_starter(tmp_path, f"-DCMAKE_PREFIX_PATH={moved}")
+
+    version = re.search(r"-(.*)\.tar", archive.name)[1]
+    assert f"version: {version}\n" in (ROOT / "cmake/recipe/recipe.yaml").read_text()
+
+
+def test_fetch_content_with_the_libtorch_in_pytorchs_wheel(tmp_path):
+    torch = pytest.importorskip("torch")
+    source = tmp_path / "repository"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build"))
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "torchloop"]):
+        run(*git, *words)
+    # With the system's compiler, as someone who has only the wheel would.
+    wheel = [
+        f"-DTorch_DIR={torch.__path__[0]}/share/cmake/Torch",
+        "-DCMAKE_CXX_COMPILER=c++",
+        "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON",
+    ]
+    train_starter(tmp_path, f"-DTORCHLOOP_GIT=file://{source}", *wheel)
+    assert not (tmp_path / "build/_deps/torchloop-build/examples").exists()

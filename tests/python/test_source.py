@@ -1,0 +1,106 @@
+"""What must hold of the source itself: its layers, its headers, its messages and its snippets."""
+
+import json
+import re
+import shlex
+
+import pytest
+from conftest import BUILD, ROOT, run
+
+LIBRARY = ROOT / "include/torchloop"
+LAYERS = [
+    ["core"],
+    ["device"],
+    ["data", "metrics", "optim", "io"],
+    ["runtime"],
+    ["train"],
+    ["callbacks"],
+    ["backends"],
+]
+ROW = {folder: row for row, folders in enumerate(LAYERS) for folder in folders}
+PRELUDE = "#include <torchloop/torchloop.hpp>\nnamespace tl = torchloop;\nusing namespace torch;\n"
+
+
+def includes(path):
+    return re.findall(r'#include [<"](.*)[>"]', path.read_text())
+
+
+def compile_text(folder, text, precompiled=True, status=0):
+    """Compiles as the examples are, with warnings as errors."""
+    entries = json.loads((BUILD / "compile_commands.json").read_text())
+    command = next(
+        entry["command"] for entry in entries if "/precompiled.cpp.o" in entry["command"]
+    )
+    command = command.partition(" -o ")[0]
+    if not precompiled:
+        command = command.partition(" -Winvalid-pch")[0]
+    (folder / "snippet.cpp").write_text(text)
+    return run(
+        *shlex.split(command), "-Werror", "-fsyntax-only", folder / "snippet.cpp", status=status
+    ).stderr
+
+
+def test_each_folder_includes_only_from_the_rows_above_it():
+    headers = list(LIBRARY.glob("*/*.hpp"))
+    assert {path.parent.name for path in headers} == ROW.keys()
+    for path in headers:
+        for name in includes(path):
+            assert name != "torch/torch.h", path
+            if name.startswith("torchloop/"):
+                other = name.split("/")[1]
+                assert other == path.parent.name or ROW[other] < ROW[path.parent.name], (
+                    f"{path}: {name}"
+                )
+    assert not [
+        name
+        for name in includes(LIBRARY / "torchloop.hpp")
+        if re.search("backends|captured|distributed|script", name)
+    ]
+
+
+@pytest.mark.parametrize("header", sorted(path.name for path in LIBRARY.glob("*.hpp")))
+def test_a_public_header_compiles_alone(tmp_path, header):
+    compile_text(tmp_path, f"#include <torchloop/{header}>\n", precompiled=False)
+
+
+def test_two_units_of_one_program_include_every_header():
+    """That they link is shown by the build."""
+    public = {f"torchloop/{path.name}" for path in LIBRARY.glob("*.hpp")}
+    assert set(includes(ROOT / "tests/support/everything.cpp")) == public
+    assert "2 units" in run(BUILD / "bin/two_units").stdout
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ("struct B { Tensor x; }; tl::Trainer<B> t(rt, [](tl::Step&, B) {});", "auto tensors()"),
+        ("tl::Trainer t(rt, [](tl::Batch) {});", "step(tl::Step&, Batch)"),
+        ("struct S { int size() { return 1; } }; tl::Loader l(S{}, {});", "get(index, generator)"),
+        ('struct M { int x; }; rt.model("m", M{});', "must be a torch::nn::Module"),
+        (
+            "struct C : tl::Callback { void on_epoch_ended(tl::Run&) {} }; tl::Trainer(rt, [](tl::Step&, tl::Batch) {}).add(C{});",
+            "check the spelling",
+        ),
+    ],
+)
+def test_the_first_error_says_what_is_wrong(tmp_path, mistake, advice):
+    errors = compile_text(
+        tmp_path, f"{PRELUDE}void f(tl::Runtime rt) {{ {mistake} }}\n", status="failure"
+    )
+    assert advice in next(line for line in errors.splitlines() if "error" in line)
+
+
+def test_every_snippet_in_the_docs_compiles(tmp_path):
+    text = (ROOT / "tests/support/snippets.hpp").read_text().replace("#pragma once", "")
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    snippets = [
+        (page, code)
+        for page in pages
+        for code in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.DOTALL)
+    ]
+    assert len(snippets) > 15
+    for number, (page, code) in enumerate(snippets):
+        text += "".join(re.findall(r"^#include.*\n", code, re.MULTILINE))
+        body = re.sub(r"^#include.*", "", code, flags=re.MULTILINE)
+        text += f'#line 1 "{page.name}"\nvoid snippet_{number}() {{\n{body}}}\n'
+    compile_text(tmp_path, text)
