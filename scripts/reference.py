@@ -45,9 +45,9 @@ def statements(text: str) -> Iterator[tuple[str, str, str]]:
             code = re.sub(LITERALS, "", stripped).strip()
             depth += code.count("{") - code.count("}")
             if depth == 0 and code.endswith((";", "}")):
-                head, _, body = re.sub(r"\s\{(\s|\})", "\0", "\n".join(lines), count=1).partition(
-                    "\0"
-                )
+                head, _, body = re.sub(
+                    r"(?<![=,])\s\{(\s|\}$)", "\0", "\n".join(lines), count=1
+                ).partition("\0")
                 yield " ".join(comment), " ".join(head.split()), body.rpartition("}")[0]
                 comment, lines = [], []
 
@@ -64,16 +64,18 @@ def describe(path: Path, comment: str, head: str, body: str) -> str:
         sys.exit(f"{path}: public, but has no /// comment: {head}")
     text = f"```\n{tidy(head)}\n```\n\n{comment}\n"
     if re.search(r"\benum class\b", head):
-        return text + f"\nValues: {', '.join(re.findall(r'\w+', re.sub(LITERALS, '', body)))}.\n"
+        values = re.findall(r"\w+", re.sub(LITERALS, "", body))
+        notes = re.findall(r"/// (.*)\n\s*(\w+)", body)
+        text += f"\nValues: {', '.join(values)}."
+        return text + "".join(f" `{value}`: {note}" for note, value in notes) + "\n"
     if not re.search(r"(^|> )(class|struct) [^>]*$", re.sub(r" : .*", "", head)):
         return text
     items = []
     for note, member, _ in statements(body):
-        if note or (not PLAIN.search(member) and "struct" not in head):
-            if not note:
-                sys.exit(f"{path}: public, but has no /// comment: {member}")
-        elif PLAIN.search(member):
+        if not note and PLAIN.search(member):
             continue
+        if not note and "struct" not in head:
+            sys.exit(f"{path}: public, but has no /// comment: {member}")
         items.append(f"- `{tidy(member)}`{': ' if note else ''}{note}")
     return text + "".join(["\n"] * bool(items) + [item + "\n" for item in items])
 

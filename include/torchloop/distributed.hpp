@@ -73,9 +73,10 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
   // Two communicators on one machine must not both take its first device.
   if (const auto launched = detail::launched_place(); launched.size > 1)
     place.local_rank = launched.local_rank;
-  const auto engine = std::make_shared<detail::MpiEngine>(communicator, options);
+  const std::shared_ptr<detail::Engine> engine =
+      std::make_shared<detail::MpiEngine>(communicator, options);
   return detail::Access::make<Group>(
-      detail::GroupState{place, [engine](torch::Device) { return engine; }});
+      detail::GroupState{place, [shared = engine](torch::Device) { return shared; }});
 }
 #endif
 

@@ -79,11 +79,12 @@ void take_memory(const at::Tensor& tensor, const at::Tensor& from) {
 
 const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
-  if (tensor.sizes() == sizes) return tensor;
-  if (tensor.numel() < c10::multiply_integers(sizes))
+  if (tensor.numel() < c10::multiply_integers(sizes)) {
     take_memory(tensor, at::empty(sizes, tensor.options(), format));
-  else tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return tensor;
+  } else if (tensor.sizes() != sizes) {
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  }
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): LibTorch's signature
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {

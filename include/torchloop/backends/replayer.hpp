@@ -8,6 +8,7 @@
 #include <torchloop/device/capture.hpp>
 #include <torchloop/runtime/optimizer_snapshot.hpp>
 #include <torchloop/train/step.hpp>
+#include <utility>
 #include <vector>
 
 namespace torchloop::inline v1::detail {

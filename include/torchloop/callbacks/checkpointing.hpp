@@ -7,6 +7,7 @@
 #include <string>
 #include <torchloop/callbacks/checkpoint_folder.hpp>
 #include <torchloop/callbacks/watch.hpp>
+#include <utility>
 
 namespace torchloop::inline v1 {
 

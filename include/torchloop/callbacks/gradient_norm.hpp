@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <torchloop/train/callback.hpp>
+#include <utility>
 
 namespace torchloop::inline v1 {
 

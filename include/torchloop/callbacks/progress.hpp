@@ -7,6 +7,7 @@
 #include <string>
 #include <torchloop/core/platform.hpp>
 #include <torchloop/train/callback.hpp>
+#include <utility>
 
 namespace torchloop::inline v1 {
 

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <torchloop/train/callback.hpp>
+#include <utility>
 
 namespace torchloop::inline v1 {
 

@@ -17,6 +17,7 @@
 #include <string_view>
 #include <system_error>
 #include <torchloop/core/failure.hpp>
+#include <utility>
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -11,6 +11,7 @@
 #include <torchloop/data/prefetch.hpp>
 #include <torchloop/data/source.hpp>
 #include <torchloop/data/tensors.hpp>
+#include <utility>
 
 namespace torchloop::inline v1 {
 

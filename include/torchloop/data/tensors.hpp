@@ -15,6 +15,7 @@ struct TensorRows;
 template <BatchLike B>
 class TensorSource {
  public:
+  /// Takes all the data as one batch, whose tensors have the same number of rows.
   explicit TensorSource(B data) : data_(std::move(data)), size_(detail::sample_count(data_)) {
     bool any = false;
     detail::for_each_tensor(data_, [&](const torch::Tensor& tensor) {
@@ -26,8 +27,10 @@ class TensorSource {
     detail::require(any, "tensors: no tensor is defined");
   }
 
+  /// The number of rows.
   std::int64_t size() const { return size_; }
 
+  /// One row of each tensor.
   B get(std::int64_t index, const torch::Generator&) const {
     return detail::map_tensors(data_, [&](const torch::Tensor& tensor) { return tensor[index]; });
   }

@@ -13,6 +13,7 @@
 
 namespace torchloop::inline v1 {
 
+/// Options of `cache_cpu_memory`.
 struct CpuCacheOptions {
   /// The most bytes that are kept while no tensor uses them.
   std::int64_t limit = std::int64_t{512} << 20;

@@ -15,6 +15,7 @@ namespace torchloop::inline v1 {
 template <detail::Placeable... Ts>
 class [[nodiscard]] DeviceGuard {
  public:
+  /// Moves the objects. If that throws, none has moved.
   explicit DeviceGuard(const detail::DeviceRequest& device, Ts&... objects)
       : device_(detail::choose_device(device)), objects_(objects...), current_(device_) {
     const auto list = movables();
@@ -36,6 +37,7 @@ class [[nodiscard]] DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
+  /// The device that it chose.
   torch::Device device() const { return device_; }
 
   /// A copy of `batch` on the device.

@@ -7,6 +7,7 @@
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/generated.hpp>
 #include <torchloop/device/devices.hpp>
+#include <utility>
 
 namespace torchloop::inline v1::detail {
 

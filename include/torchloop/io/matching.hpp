@@ -24,7 +24,7 @@ inline std::vector<Stored> as_if_stored(const auto& named_tensors) {
   std::vector<Stored> stored;
   stored.reserve(named_tensors.size());
   for (const auto& named : named_tensors) {
-    const torch::Tensor tensor = named.second;
+    torch::Tensor tensor = named.second;
     stored.push_back(
         {named.first, tensor.scalar_type(), tensor.sizes().vec(), [tensor] { return tensor; }});
   }

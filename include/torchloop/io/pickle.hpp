@@ -6,6 +6,7 @@
 #include <string_view>
 #include <torchloop/core/failure.hpp>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace torchloop::inline v1::detail {
@@ -161,7 +162,7 @@ class PickleReader {
   template <class T>
   T number() {
     T value{};
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 

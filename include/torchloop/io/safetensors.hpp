@@ -8,6 +8,7 @@
 #include <torchloop/core/weights.hpp>
 #include <torchloop/io/files.hpp>
 #include <torchloop/io/stored.hpp>
+#include <utility>
 #include <vector>
 
 namespace torchloop::inline v1::detail {

@@ -9,6 +9,7 @@
 #include <torchloop/device/group.hpp>
 #include <torchloop/io/safetensors.hpp>
 #include <torchloop/optim/fused.hpp>
+#include <utility>
 #include <vector>
 
 namespace torchloop::inline v1::detail {

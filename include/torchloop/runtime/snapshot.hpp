@@ -127,6 +127,7 @@ class Restorer {
   // A user's `load` cannot be checked beforehand, so these two are loaded now and taken back later.
   void load_tracked() {
     std::vector<std::string> names;
+    names.reserve(parts_.tracked.size());
     for (const auto& tracked : parts_.tracked) names.push_back(tracked.name);
     compare_names("tracked object", names_below(own_, "tracked"), names);
     for (const auto& tracked : parts_.tracked) {

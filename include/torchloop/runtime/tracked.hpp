@@ -9,6 +9,7 @@
 #include <torchloop/core/handles.hpp>
 #include <torchloop/core/state.hpp>
 #include <torchloop/io/matching.hpp>
+#include <utility>
 
 namespace torchloop::inline v1::detail {
 

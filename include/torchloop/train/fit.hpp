@@ -2,6 +2,7 @@
 
 #include <string>
 #include <torchloop/train/passes.hpp>
+#include <utility>
 
 namespace torchloop::inline v1::detail {
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <torchloop/device/devices.hpp>
+#include <utility>
 
 namespace torchloop::inline v1::detail {
 
