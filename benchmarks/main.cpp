@@ -112,8 +112,9 @@ int main(int argc, char** argv) try {
                                 {"cuda", torch::cuda::is_available()}}
               << '\n'
               << std::flush;
-    for (std::string name; std::getline(std::cin, name);)
+    for (std::string name; std::getline(std::cin, name);) {
       name == "forget" ? trials().clear() : answer(name);
+    }
     trials().clear();
   } else if (words.size() == 2 && words[0] == "--answer") {
     answer(words[1]);

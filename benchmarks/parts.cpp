@@ -49,8 +49,9 @@ template <class Optimizer, class Options>
 auto optimizer_trial(Options options) {
   return [options](const Setting& setting) {
     const auto net = mlp_on(setting);
-    for (const auto& parameter : net->parameters())
+    for (const auto& parameter : net->parameters()) {
       parameter.mutable_grad() = parameter.detach().sin();
+    }
     const auto optimizer = std::make_shared<Optimizer>(net->parameters(), options);
     return repeating([optimizer] { optimizer->step(); }, norm_of(net));
   };
@@ -78,9 +79,10 @@ auto epoch_trial(bool stock, std::int64_t samples) {
           torch::data::make_data_loader(Pairs(data).map(torch::data::transforms::Stack<>()), 256);
       return repeating(
           [=] {
-            for (const auto& batch : *loader)
+            for (const auto& batch : *loader) {
               *seen += static_cast<double>(batch.data.to(setting.device).size(0) +
                                            batch.target.to(setting.device).size(0));
+            }
           },
           result);
     }
@@ -89,8 +91,9 @@ auto epoch_trial(bool stock, std::int64_t samples) {
                             {.batch_size = 256, .shuffle = true});
     return repeating(
         [=] {
-          for (const auto& [input, target] : rt.batches(loader))
+          for (const auto& [input, target] : rt.batches(loader)) {
             *seen += static_cast<double>(input.size(0) + target.size(0));
+          }
         },
         result);
   };
@@ -167,9 +170,10 @@ auto checkpoint_trial(bool raw) {
     const std::int64_t elements = setting.small ? 10'000 : 2'500'000;
     const tl::Runtime rt({.device = setting.device, .group = setting.group});
     const auto net = rt.model("net", nn::Module());
-    for (int i = 0; i < 40; ++i)
+    for (int i = 0; i < 40; ++i) {
       net->register_buffer(std::to_string(i),
                            torch::rand({elements}, raw ? torch::kCPU : rt.device()));
+    }
     const auto file = scratch_file(".checkpoint");
     const auto size = [=] { return static_cast<double>(std::filesystem::file_size(*file)); };
     return repeating(
@@ -181,8 +185,9 @@ auto checkpoint_trial(bool raw) {
           }
           const int descriptor = open(file->c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600);
           TORCH_CHECK(descriptor >= 0, "cannot write ", *file);
-          for (const auto& buffer : net->buffers())
+          for (const auto& buffer : net->buffers()) {
             TORCH_CHECK(write(descriptor, buffer.data_ptr(), buffer.nbytes()) == 4 * elements);
+          }
           TORCH_CHECK(fsync(descriptor) == 0 && close(descriptor) == 0);
         },
         size);
@@ -194,8 +199,9 @@ auto growth_trial(int tensors, std::int64_t updates) {
   return [=](const Setting& setting) {
     const tl::Runtime rt({.device = setting.device, .group = setting.group});
     const auto net = rt.model("net", nn::Module());
-    for (int i = 0; i < tensors; ++i)
+    for (int i = 0; i < tensors; ++i) {
       net->register_parameter(std::to_string(i), torch::ones({16}, rt.device()));
+    }
     const auto opt = rt.optimizer<tl::Adam>("opt", net);
     const auto count = setting.small ? updates / 10 : updates;
     const tl::Loader data(tl::tensors<Tensor>(torch::ones({count})), {});

@@ -62,8 +62,9 @@ Workload workload(const std::string& name, const Setting& setting) {
     // By name, so that diffusers' model can be given the same weights.
     const auto named = made.model.ptr()->named_parameters().pairs();
     torch::manual_seed(0);
-    for (const auto& [key, weight] : std::map(named.begin(), named.end()))
+    for (const auto& [key, weight] : std::map(named.begin(), named.end())) {
       nn::init::uniform_(weight, -0.1, 0.1);
+    }
   }
   for (auto& tensor : made.batch) tensor = tensor.to(setting.device);
   return made;
@@ -127,8 +128,9 @@ Trial tiny_without_autograd(const Setting& setting) {
               const auto early = torch::threshold_backward(late.mm(weights[2]), hidden, 0);
               const Tensors gradients{early.t().mm(x), early.sum(0), late.t().mm(hidden),
                                       late.sum(0)};
-              for (std::size_t i = 0; i < weights.size(); ++i)
+              for (std::size_t i = 0; i < weights.size(); ++i) {
                 weights[i].mutable_grad() = gradients[i];
+              }
               optimizer->step();
             }
           },
@@ -145,8 +147,9 @@ struct Levers {
 Trial ours(const std::string& name, const Setting& setting, Levers levers) {
   auto work = workload(name, setting);
   const tl::Runtime rt({.device = setting.device, .group = setting.group});
-  for (auto& tensor : work.batch)
+  for (auto& tensor : work.batch) {
     tensor = tensor.chunk(rt.size())[static_cast<std::size_t>(rt.rank())];
+  }
   const auto net = rt.model("net", Net(work.model),
                             {.channels_last = levers.channels_last && work.batch[0].dim() == 4});
   const auto opt = !levers.fused ? rt.optimizer("opt", stock_optimizer(work, net->parameters()))

@@ -92,8 +92,9 @@ bool Job::finish(const tl::History& history, const torch::nn::Module& model) {
             << " s, " << std::llround(static_cast<double>(meter_->samples) / meter_->seconds)
             << " samples/s\n";
   }
-  if (history.stopped_by().starts_with("StopOnNonFinite"))
+  if (history.stopped_by().starts_with("StopOnNonFinite")) {
     throw std::runtime_error(history.stopped_by());
+  }
   if (!history.stopped_by().empty()) {
     print() << "saved; the same command goes on from here\n";
     return false;

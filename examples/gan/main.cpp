@@ -40,8 +40,9 @@ int main(int argc, char** argv) {
         rt.optimizer<tl::Adam>("generator", generator, {.lr = job.lr, .betas = {0.5, 0.99}});
     const auto critic_opt =
         rt.optimizer<tl::Adam>("critic", critic, {.lr = 4 * job.lr, .betas = {0.5, 0.99}});
-    for (const auto& opt : {generator_opt, critic_opt})
+    for (const auto& opt : {generator_opt, critic_opt}) {
       opt.schedule(tl::linear({.updates = job.epochs * train.size()}));
+    }
 
     const auto test_noise = torch::randn({2000, latent}).to(rt.device());
     const auto test_points = ring(2000);

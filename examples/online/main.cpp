@@ -22,8 +22,9 @@ double mean_return(const tl::Runtime& rt, const Net& net) {
   double total = 0;
   for (const float start : starts) {
     example::Puck puck{start};
-    for (int i = 0; i < example::Puck::episode_steps; ++i)
+    for (int i = 0; i < example::Puck::episode_steps; ++i) {
       total += puck.push(best_action(rt, net, puck));
+    }
   }
   return total / starts.size();
 }
@@ -59,8 +60,9 @@ int main(int argc, char** argv) {
 
     // Between `begin` and `end`, steps run the callbacks: progress, logs, checkpoints and signals.
     for (trainer.begin(epoch_updates, job.limits()); !trainer.finished();) {
-      if (opt.updates() % example::Puck::episode_steps == 0)
+      if (opt.updates() % example::Puck::episode_steps == 0) {
         puck = {torch::rand({}).item<float>() * 4 - 2};
+      }
       if (opt.updates() % 100 == 0) tl::copy_weights(net, target);
       const auto state = puck.observe();
       const bool explore = torch::rand({}).item<float>() < 0.2F;

@@ -29,8 +29,9 @@ class Lines {
     std::ifstream file(path, std::ios::binary);
     if (!file || !std::filesystem::is_regular_file(path)) fail("it cannot be read");
     std::string text(std::istreambuf_iterator<char>(file), {});
-    if (text.find('\0') != std::string::npos)
+    if (text.find('\0') != std::string::npos) {
       fail("it has zero bytes, as UTF-16 does; save it as UTF-8");
+    }
     if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
     std::ranges::replace(text, '\r', '\n');
     std::istringstream stream(text);

@@ -32,8 +32,9 @@ Timed train(example::Job& job, const tl::Runtime& rt, const example::UNet& start
   const auto history = trainer.fit(batch, job.limits());
   rt.synchronize();
   const Timed timed{rt.device(), example::seconds_since(begun)};
-  if (main && job.finish(history, *net) && !save.empty() && rt.rank() == 0)
+  if (main && job.finish(history, *net) && !save.empty() && rt.rank() == 0) {
     tl::save_weights(net, save);
+  }
   return timed;
 }
 

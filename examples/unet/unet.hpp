@@ -27,8 +27,9 @@ struct Residual : nn::Module {
         time(register_module("time_emb_proj", nn::Linear(time_width, outputs))),
         norm2(register_module("norm2", nn::GroupNorm(32, outputs))),
         conv2(register_module("conv2", conv(outputs, outputs))) {
-    if (inputs != outputs)
+    if (inputs != outputs) {
       shortcut = register_module("conv_shortcut", nn::Conv2d(inputs, outputs, 1));
+    }
   }
 
   torch::Tensor forward(const torch::Tensor& x, const torch::Tensor& embedding) {
@@ -73,8 +74,9 @@ std::shared_ptr<Module> place(nn::Module& parent, const std::string& path,
   const auto dot = path.find('.');
   if (dot == std::string::npos) return parent.register_module(path, std::move(module));
   const auto name = path.substr(0, dot);
-  if (!parent.named_children().contains(name))
+  if (!parent.named_children().contains(name)) {
     parent.register_module(name, std::make_shared<nn::Module>());
+  }
   return place(*parent.named_children()[name], path.substr(dot + 1), std::move(module));
 }
 

@@ -71,8 +71,9 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
   detail::require(communicator != MPI_COMM_NULL, "join: the communicator is MPI_COMM_NULL");
   auto place = detail::place_in(communicator);
   // Two communicators on one machine must not both take its first device.
-  if (const auto launched = detail::launched_place(); launched.size > 1)
+  if (const auto launched = detail::launched_place(); launched.size > 1) {
     place.local_rank = launched.local_rank;
+  }
   const std::shared_ptr<detail::Engine> engine =
       std::make_shared<detail::MpiEngine>(communicator, options);
   return detail::Access::make<Group>(

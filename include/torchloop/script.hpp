@@ -19,8 +19,9 @@ class ScriptModule : public torch::nn::Module {
     for (const auto& item : script.named_parameters(/*recurse=*/false)) {
       register_parameter(item.name, item.value, item.value.requires_grad());
     }
-    for (const auto& item : script.named_buffers(/*recurse=*/false))
+    for (const auto& item : script.named_buffers(/*recurse=*/false)) {
       register_buffer(item.name, item.value);
+    }
     for (const auto& item : script.named_children()) {
       register_module(item.name, std::make_shared<ScriptModule>(item.value));
     }

@@ -39,8 +39,9 @@ tl::Group join(const Arguments& arguments);
 
 inline nlohmann::json as_json(const tl::History& history) {
   auto records = nlohmann::json::array();
-  for (const auto& record : history.records())
+  for (const auto& record : history.records()) {
     records.push_back({record.name, record.epoch, record.updates, record.value});
+  }
   return records;
 }
 

@@ -20,8 +20,9 @@ void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int6
                       torch::randint(5, {71})};
   const tl::Loader train(tl::tensors<Weighted>(data.input, data.target, data.tokens),
                          {.batch_size = 10, .shuffle = true});
-  if (rt.rank() > 0)
+  if (rt.rank() > 0) {
     torch::manual_seed(static_cast<std::uint64_t>(rt.rank()));  // rank 0's weights must win
+  }
   nn::Sequential model{nn::Linear(4, width), nn::Tanh(), nn::Linear(width, width), nn::Tanh(),
                        nn::Linear(width, 3)};
   model->to(torch::kDouble);
@@ -31,8 +32,9 @@ void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int6
                                          {.lr = 0.05, .momentum = 0.9});
   opt.clip_norm(0.3);
   std::optional<tl::Optimizer> second;
-  if (style == "two")
+  if (style == "two") {
     second = rt.optimizer<tl::SGD>("second", {net->ptr(2), net->ptr(4)}, {.lr = 0.05});
+  }
 
   tl::Trainer<Weighted> trainer(rt, [&](tl::Step& step, const Weighted& batch) {
     const auto count = batch.tokens.sum();

@@ -8,8 +8,9 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string> words(argv + 1, argv + argc);
     driver::Arguments arguments;
-    for (const auto& word : words)
+    for (const auto& word : words) {
       arguments.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+    }
     torch::set_num_threads(1);
     auto commands = driver::file_commands();
     commands.merge(driver::run_commands());

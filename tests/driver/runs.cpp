@@ -22,8 +22,9 @@ struct Mishap : tl::Callback {
   explicit Mishap(Arguments given) : arguments(std::move(given)) {}
 
   void on_batch_end(tl::Run& run) override {
-    if (++batches != arguments.number("at") || run.runtime().rank() != arguments.number("victim"))
+    if (++batches != arguments.number("at") || run.runtime().rank() != arguments.number("victim")) {
       return;
+    }
     const auto kind = arguments.text("mishap");
     if (kind == "throw") throw std::runtime_error("the victim throws");
     if (kind == "hang") std::this_thread::sleep_for(std::chrono::minutes(5));
@@ -53,8 +54,9 @@ void long_run(const Arguments& arguments) {
                          {.batch_size = 8, .shuffle = true, .workers = 2});
   const tl::Loader valid(Augmented{torch::randn({31, 4})}, {.batch_size = 16});
   nn::Sequential model{nn::Linear(4, 16), nn::Tanh()};
-  if (arguments.number("noisy", 1) != 0)
+  if (arguments.number("noisy", 1) != 0) {
     model->extend(*nn::Sequential{nn::BatchNorm1d(16), nn::Dropout(0.2)});
+  }
   model->push_back(nn::Linear(16, 3));
   const auto net = rt.model("net", model);
   const auto opt = rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.02});
@@ -71,8 +73,9 @@ void long_run(const Arguments& arguments) {
   trainer.add(tl::TensorBoardLog(out / "tensorboard"));
   trainer.add(tl::Progress());
   // On torchrun's second attempt, nothing goes wrong.
-  if (tl::detail::number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0) == 0)
+  if (tl::detail::number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0) == 0) {
     trainer.add(Mishap(arguments));
+  }
   const auto history =
       trainer.fit(train, valid, {.epochs = arguments.number("epochs", 100), .accumulate = 2});
   report(arguments, rt.rank(),

@@ -112,8 +112,9 @@ c10::IValue replaced(const c10::IValue& value,
 
 std::vector<at::Tensor> tensors_in(const torch::jit::Stack& values) {
   std::vector<at::Tensor> tensors;
-  for (const auto& value : values)
+  for (const auto& value : values) {
     replaced(value, [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+  }
   return tensors;
 }
 
@@ -123,7 +124,7 @@ c10::Device common_device(const c10::OperatorHandle& operation,
   for (const auto& tensor : tensors) {
     if (tensor.is_cpu() && tensor.dim() == 0) continue;  // a number, as CUDA allows too
     TORCH_CHECK(common.value_or(tensor.device()) == tensor.device(), operation.schema().name(),
-                " mixes devices: ", *common, " and ", tensor.device());
+                " mixes devices: ", common.value_or(tensor.device()), " and ", tensor.device());
     common = tensor.device();
   }
   return common.value_or(device(hardware::current_device));
@@ -144,8 +145,9 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
     arguments[i] = replaced(arguments[i], [&](const at::Tensor& tensor) {
       return host_of[tensor.unsafeGetTensorImpl()];
     });
-    if (schema.arguments()[i].name() == "generator" && arguments[i].isNone())
+    if (schema.arguments()[i].name() == "generator" && arguments[i].isNone()) {
       arguments[i] = hardware::generator(where.index());
+    }
   }
   const auto call = [operation, arguments] {
     auto values = arguments;
@@ -159,8 +161,9 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
   std::vector<at::Tensor> outputs;
   for (const auto& result : results) {
     if (result.isScalar() || schema.name() == "aten::nonzero" ||
-        schema.name() == "aten::masked_select")
+        schema.name() == "aten::masked_select") {
       hardware::host_waits();
+    }
     stack->push_back(replaced(result, [&](const at::Tensor& host) {
       auto tensor = device_of[host.unsafeGetTensorImpl()];
       const bool in_place = tensor.defined() && tensor.sizes() == host.sizes() &&
@@ -208,8 +211,9 @@ void register_kernels() {
                 [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
   kernels->impl("_has_compatible_shallow_copy_type",
                 [](const at::Tensor&, const at::Tensor&) { return true; });
-  for (const auto* name : {"convolution", "convolution_backward", "mse_loss"})
+  for (const auto* name : {"convolution", "convolution_backward", "mse_loss"}) {
     kernels->impl(name, host_kernel());
+  }
 
   static const auto uncast = library("_", c10::DispatchKey::AutocastPrivateUse1);
   uncast->fallback(torch::CppFunction::makeFallthrough());
@@ -236,8 +240,9 @@ struct Capturer final : torchloop::detail::Capturer {
   std::unique_ptr<torchloop::detail::Graph> capture(const std::function<void()>& work) override {
     // The work does run, for its shapes, and is then taken back.
     std::map<std::int64_t, std::string> before;
-    for (const auto& [data, block] : machine().blocks)
+    for (const auto& [data, block] : machine().blocks) {
       before[block.born].assign(static_cast<const char*>(data), block.bytes);
+    }
     std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator(),
                                           hardware::generator(0), hardware::generator(1)};
     std::vector<at::Tensor> random;
@@ -248,9 +253,11 @@ struct Capturer final : torchloop::detail::Capturer {
     const auto take_back = c10::make_scope_exit([&] {
       machine().capturing = false;
       for (const auto& [data, block] : machine().blocks) {
-        if (before.contains(block.born))
+        if (before.contains(block.born)) {
           before[block.born].copy(static_cast<char*>(data), block.bytes);
-        else std::memset(data, 0xff, block.bytes);
+        } else {
+          std::memset(data, 0xff, block.bytes);
+        }
       }
       for (std::size_t i = 0; i < random.size(); ++i) generators[i].set_state(random[i]);
     });
@@ -286,8 +293,9 @@ void set_fused_kernels(bool present) {
   kernels.reset();
   if (!present) return;
   kernels = library("aten", c10::DispatchKey::PrivateUse1);
-  for (const auto* name : {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"})
+  for (const auto* name : {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}) {
     kernels->impl(name, host_kernel());
+  }
 }
 
 torch::Device device(int index) { return {hardware::type, static_cast<c10::DeviceIndex>(index)}; }

@@ -128,8 +128,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     *static_cast<std::int64_t*>(*event) = on.id() == 1 ? machine().clock : 0;
   }
   void block(void* event, const c10::Stream& on) const override {
-    if (on.id() == 0)
+    if (on.id() == 0) {
       machine().waited = std::max(machine().waited, *static_cast<std::int64_t*>(event));
+    }
   }
   bool queryEvent(void*) const override { return true; }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {

@@ -70,6 +70,17 @@ inline tl::Batch small_data(std::int64_t samples, torch::Dtype dtype = torch::kF
   return {input, input.slice(1, 0, 3).argmax(1)};
 }
 
+/// `small_data` as a LibTorch data set.
+struct StockDataset : torch::data::Dataset<StockDataset> {
+  explicit StockDataset(std::int64_t samples) : data(small_data(samples)) {}
+  torch::data::Example<> get(std::size_t index) override {
+    return {data.input[static_cast<std::int64_t>(index)],
+            data.target[static_cast<std::int64_t>(index)]};
+  }
+  std::optional<std::size_t> size() const override { return data.input.size(0); }
+  tl::Batch data;
+};
+
 inline Rows rows(const tl::Batch& data, const tl::LoaderOptions& options) {
   return Rows(tl::tensors(data.input, data.target), options);
 }
@@ -196,8 +207,9 @@ class Folder {
   std::filesystem::path operator/(const std::string& name) const { return path / name; }
   std::set<std::string> names() const {
     std::set<std::string> found;
-    for (const auto& entry : std::filesystem::directory_iterator(path))
+    for (const auto& entry : std::filesystem::directory_iterator(path)) {
       found.insert(entry.path().filename());
+    }
     return found;
   }
 

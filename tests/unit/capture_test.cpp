@@ -22,9 +22,11 @@ struct Capturable {
                         [this, token_weights](tl::Step& step, const tl::Batch& batch) {
                           calls += step.training() ? 1 : 0;
                           const auto loss = tl::cross_entropy(net(batch.input), batch.target);
-                          if (token_weights)
+                          if (token_weights) {
                             step.minimize(opt, loss, {.weight = batch.target.sum()});
-                          else step.minimize(opt, loss);
+                          } else {
+                            step.minimize(opt, loss);
+                          }
                           step.mean("loss", loss);
                         })) {
     opt.schedule(tl::warmup(5, tl::cosine({.updates = 40})));
@@ -52,8 +54,9 @@ TEST_CASE("a captured step trains as the plain one does, under a schedule", "[de
 
   const double rounding = precision == tl::Precision::fp32 ? 1e-5 : 1e-2;
   CHECK(distance(*captured.net, *plain.net) < rounding);
-  for (const auto& name : expected.names())
+  for (const auto& name : expected.names()) {
     CHECK(found.last(name) == Approx(expected.last(name)).margin(rounding));
+  }
   CHECK(captured.opt.updates() == plain.opt.updates());
   CHECK(captured.calls == 2 * (3 + 1));  // two shapes, each warmed up and then recorded
 }

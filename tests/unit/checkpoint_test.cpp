@@ -12,15 +12,6 @@ nn::Sequential noisy_net() {
 
 Rows shuffled() { return rows(small_data(38), {.batch_size = 8, .shuffle = true}); }
 
-struct Sampled : torch::data::Dataset<Sampled> {
-  torch::data::Example<> get(std::size_t index) override {
-    return {data.input[static_cast<std::int64_t>(index)],
-            data.target[static_cast<std::int64_t>(index)]};
-  }
-  std::optional<std::size_t> size() const override { return 38; }
-  tl::Batch data = small_data(38);
-};
-
 /// Runs `usual` to `epochs` with checkpoints in `folder`, unless it crashes at an update.
 tl::History resume(Usual& usual, const Folder& folder, std::int64_t epochs,
                    std::int64_t crash = 0) {
@@ -70,7 +61,7 @@ TEST_CASE("a LibTorch loader that shuffles is resumed by skipping") {
     usual.trainer.add(
         tl::Checkpointing({.directory = folder.path, .every_updates = 1, .resume = true}));
     usual.trainer.add(crash_at(crash));
-    return usual.trainer.fit(torch::data::make_data_loader(Sampled(), 8), {.epochs = 3});
+    return usual.trainer.fit(torch::data::make_data_loader(StockDataset(38), 8), {.epochs = 3});
   };
   const Folder folder;
   CHECK_THROWS_AS(run(folder, 8), std::domain_error);
@@ -166,8 +157,9 @@ TEST_CASE("a loop of one's own resumes with what it tracks") {
         const auto loss = tl::cross_entropy(usual.net(x + torch::rand({4}, generator)), y) *
                           static_cast<double>(random() % 3);
         usual.opt.backward(loss);
-        if (usual.opt.updates() == 6)
+        if (usual.opt.updates() == 6) {
           CHECK_FAILS(usual.rt.save(folder / "saved"), "middle of an update");
+        }
         usual.opt.step();
         total.add(loss);
         trace = trace.defined() ? torch::cat({trace, y}) : y;
@@ -207,8 +199,9 @@ TEST_CASE("a damaged newest checkpoint is reported, and the one before it used")
   CHECK(resume(second, folder, 2) == resume(whole, Folder(), 2));
   CHECK_THAT(warnings.text, ContainsSubstring("00000005.safetensors: its checksum does not match"));
 
-  for (const auto* name : {"checkpoint-00000008.safetensors", "checkpoint-00000010.safetensors"})
+  for (const auto* name : {"checkpoint-00000008.safetensors", "checkpoint-00000010.safetensors"}) {
     damage(folder / name);
+  }
   for (int attempt = 0; attempt < 2; ++attempt) {
     Usual third;
     CHECK_FAILS(resume(third, folder, 3), "every checkpoint");
@@ -279,8 +272,7 @@ TEST_CASE("the kept checkpoint of format version 1 resumes") {
   // It is this very run, as it saved at update 4: one batch into its second epoch.
   const Folder folder;
   const std::filesystem::path kept = TORCHLOOP_TEST_DATA "/checkpoint-v1.safetensors";
-  if (std::getenv("MAKE_V1") == nullptr)
-    std::filesystem::copy(kept, folder / "checkpoint-00000004.safetensors");
+  std::filesystem::copy(kept, folder / "checkpoint-00000004.safetensors");
   const OneWeight one({.device = "cpu", .precision = tl::Precision::fp16});
   const auto extra = torch::zeros({1}, torch::requires_grad());
   const auto adam = one.rt.optimizer<tl::Adam>("adam", extra, {.lr = 0.5});
@@ -299,8 +291,6 @@ TEST_CASE("the kept checkpoint of format version 1 resumes") {
       tl::Checkpointing({.directory = folder.path, .every_updates = 4, .keep = 9, .resume = true}));
   const auto data = rows({torch::tensor({1.F, 2.F, 3.F})}, {});
   const auto history = trainer.fit(data, data, {.epochs = 9});
-  if (std::getenv("MAKE_V1") != nullptr)
-    std::filesystem::copy(folder / "checkpoint-00000004.safetensors", kept);
 
   CHECK(history.stopped_by() == "EarlyStopping");
   CHECK(history.series("train/loss") == std::vector<double>{2, 2, 2});

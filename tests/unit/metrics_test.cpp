@@ -15,8 +15,9 @@ TEST_CASE("an Accumulator counts past 2^24 exactly", "[device]") {
   const auto device = each_device();
   tl::Accumulator<3> totals;
   totals.add(1 << 24, torch::tensor(1 << 24).to(device), torch::tensor(16777216.F).to(device));
-  for (int i = 0; i < 3; ++i)
+  for (int i = 0; i < 3; ++i) {
     totals.add(1, torch::tensor({true, false}).to(device), torch::ones({}, device));
+  }
   for (std::size_t i = 0; i < 3; ++i) CHECK(totals[i] == 16777219);
   CHECK_FAILS(totals.add(1, 1, Tensor()), "undefined");
   CHECK(totals[0] == 16777219);

@@ -75,8 +75,9 @@ TEST_CASE("a Conv2d learns under bf16, also after a forward without gradients", 
 }
 
 TEST_CASE("bf16 and fp16 come within a point of fp32 on FashionMNIST", "[slow][device]") {
-  if (!std::filesystem::exists(example::fashion_mnist_folder()))
+  if (!std::filesystem::exists(example::fashion_mnist_folder())) {
     SKIP("run scripts/fashion-mnist for the data");
+  }
   const auto train = rows(example::read_fashion_mnist(example::fashion_mnist_folder(), "train"),
                           {.batch_size = 256, .shuffle = true});
   const auto accuracy = [&](tl::Precision precision) {

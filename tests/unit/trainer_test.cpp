@@ -3,15 +3,6 @@
 namespace testing {
 namespace {
 
-struct Stock : torch::data::Dataset<Stock> {
-  torch::data::Example<> get(std::size_t index) override {
-    return {data.input[static_cast<std::int64_t>(index)],
-            data.target[static_cast<std::int64_t>(index)]};
-  }
-  std::optional<std::size_t> size() const override { return 20; }
-  tl::Batch data = small_data(20);
-};
-
 struct Named {
   Tensor values;
   std::optional<Tensor> mask;
@@ -32,12 +23,12 @@ TEST_CASE("fit takes a Loader, LibTorch's loaders and a plain range alike") {
   SECTION("a Loader") { usual.trainer.fit(rows(data, {.batch_size = 8}), {.epochs = 2}); }
   SECTION("a range") { usual.trainer.fit(split(data, {8, 8, 4}), {.epochs = 2}); }
   SECTION("stacked") {
-    const auto loader =
-        torch::data::make_data_loader<Sampler>(Stock().map(torch::data::transforms::Stack<>()), 8);
+    const auto loader = torch::data::make_data_loader<Sampler>(
+        StockDataset(20).map(torch::data::transforms::Stack<>()), 8);
     usual.trainer.fit(*loader, {.epochs = 2});
   }
   SECTION("unstacked, through its pointer") {
-    usual.trainer.fit(torch::data::make_data_loader<Sampler>(Stock(), 8), {.epochs = 2});
+    usual.trainer.fit(torch::data::make_data_loader<Sampler>(StockDataset(20), 8), {.epochs = 2});
   }
   CHECK(distance(*usual.net, *expected) < 1e-6);
 }

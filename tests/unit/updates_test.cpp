@@ -39,9 +39,11 @@ TEST_CASE("batches of 3 and of 29 tokens give the gradient of 32", "[device]") {
   int batch_number = 0;
   tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch& batch) {
     const auto loss = (one.weight * batch.input).mean();
-    if ((as_tensor >> batch_number++ & 1) != 0)
+    if ((as_tensor >> batch_number++ & 1) != 0) {
       step.minimize(one.opt, loss, {.weight = batch.target.sum()});
-    else step.minimize(one.opt, loss, {.weight = batch.target.sum().item<int>()});
+    } else {
+      step.minimize(one.opt, loss, {.weight = batch.target.sum().item<int>()});
+    }
   });
   trainer.fit(Batches{{torch::full({1}, 10.), torch::tensor({3})},
                       {torch::full({1}, 2.), torch::tensor({29})}},
@@ -146,8 +148,9 @@ TEST_CASE("auto_micro_batch finishes in a third of the memory, with the unsplit 
   CHECK_THROWS_AS(train(0, needed / 3), c10::OutOfMemoryError);
   const auto [found, history, peak] = train(tl::auto_micro_batch, needed / 3);
   CHECK(distance(found, expected) < 1e-5);
-  for (const auto& name : expected_history.names())
+  for (const auto& name : expected_history.names()) {
     CHECK(history.last(name) == Approx(expected_history.last(name)));
+  }
   CHECK_THROWS_AS(train(tl::auto_micro_batch, 40'000), c10::OutOfMemoryError);
 }
 
@@ -156,8 +159,9 @@ TEST_CASE("memory is flat between update 10,000 and update 100,000", "[slow]") {
   tl::Trainer trainer(one.rt, one.step());
   std::vector<double> megabytes;
   trainer.add(Hooks([&](tl::Run& run) {
-    if (run.updates() == 10'000 || run.updates() == 100'000)
+    if (run.updates() == 10'000 || run.updates() == 100'000) {
       megabytes.push_back(resident_megabytes());
+    }
   }));
   trainer.add(tl::WeightAverage());
   trainer.add(tl::StopOnNonFinite());

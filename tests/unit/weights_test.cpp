@@ -9,8 +9,9 @@ namespace {
 
 std::shared_ptr<nn::Module> holding(const std::map<std::string, Tensor>& tensors) {
   auto module = std::make_shared<nn::Module>();
-  for (const auto& [name, tensor] : tensors)
+  for (const auto& [name, tensor] : tensors) {
     module->register_parameter(name, tensor, tensor.is_floating_point());
+  }
   return module;
 }
 

@@ -37,8 +37,9 @@ class NcclEngine final : public Engine {
     try {
       // After an exception the others may never join a clean shutdown.
       const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
-      for (const auto& group : {gradients_, control_})
+      for (const auto& group : {gradients_, control_}) {
         unwinding ? group->abort() : group->shutdown();
+      }
     } catch (const c10::Error& error) {
       TORCH_WARN("NCCL did not shut down: ", error.msg());
     }

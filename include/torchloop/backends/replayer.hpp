@@ -78,8 +78,9 @@ class Replayer {
       key.push_back(reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()));
       key.push_back(tensor.requires_grad());
     }
-    for (const auto& updater : parts.optimizers)
+    for (const auto& updater : parts.optimizers) {
       key.push_back(std::ssize(updater->optimizer->param_groups()));
+    }
     return key;
   }
 
@@ -91,8 +92,9 @@ class Replayer {
     }
     for (const auto& weight : parts.site->weights()) weights_.push_back(weight.second);
     for (const auto& updater : parts.optimizers) {
-      for (const auto& named : loose_among(named_parameters_of(*updater)))
+      for (const auto& named : loose_among(named_parameters_of(*updater))) {
         weights_.push_back(named.second);
+      }
     }
     fingerprint_ = fingerprint(parts);
   }

@@ -43,8 +43,9 @@ class CheckpointFolder {
     std::vector<std::filesystem::path> paths;
     paths.reserve(numbered.size());
     for (const auto& entry : numbered) paths.push_back(entry.second);
-    if (paths.empty() && std::filesystem::exists(path_ / best_name))
+    if (paths.empty() && std::filesystem::exists(path_ / best_name)) {
       paths.push_back(path_ / best_name);
+    }
     return paths;
   }
 

@@ -70,8 +70,9 @@ class Checkpointing : public detail::Watcher {
     const auto state = detail::snapshot(parts);
     parts.site->peers.on_first([&] {
       // First, so that a run killed between the two comes by here again.
-      if (best)
+      if (best) {
         detail::write_checkpoint(options_.directory / detail::CheckpointFolder::best_name, state);
+      }
       if (saved_at_ == moment_of(run)) return;
       const auto path = options_.directory / detail::CheckpointFolder::name_at(run.updates());
       detail::write_checkpoint(path, state);

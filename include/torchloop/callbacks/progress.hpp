@@ -68,8 +68,9 @@ class Progress : public Callback {
     if (run.history().records().size() > printed_) print(run);
     erase();
     const auto reason = run.history().stopped_by();
-    if (run.runtime().rank() == 0 && !reason.empty())
+    if (run.runtime().rank() == 0 && !reason.empty()) {
       std::cout << "stopped by " << reason << '\n' << std::flush;
+    }
   }
 
   void on_fit_abort(Run&) noexcept override { erase(); }
@@ -119,8 +120,9 @@ class Progress : public Callback {
       text += c10::str("  batch ", run.epoch_batches());
     }
     text += rate(run);
-    for (const auto& name : run.means().names())
+    for (const auto& name : run.means().names()) {
       text += detail::metric_text(name, run.means()[name]);
+    }
     // A line that wraps could not be drawn over.
     std::cout << '\r' << text.substr(0, detail::terminal_columns().value_or(80) - 1) << "\x1b[K"
               << std::flush;

@@ -24,8 +24,9 @@ class WeightAverage : public Callback {
 
   /// After `fit`, which leaves the trained weights in the models, puts the average there.
   void apply() const {
-    for (std::size_t i = 0; i < averages_.size(); ++i)
+    for (std::size_t i = 0; i < averages_.size(); ++i) {
       detail::overwrite(parameters_[i], averages_[i]);
+    }
   }
 
   void on_fit_begin(Run& run) override {
@@ -53,8 +54,9 @@ class WeightAverage : public Callback {
   void on_evaluation_end(Run&) override {
     depth_ = std::max(depth_ - 1, 0);
     if (depth_ > 0) return;
-    for (std::size_t i = 0; i < trained_.size(); ++i)
+    for (std::size_t i = 0; i < trained_.size(); ++i) {
       detail::overwrite(parameters_[i], trained_[i]);
+    }
     trained_.clear();
   }
 

@@ -21,8 +21,9 @@ template <class... Parts>
 
 template <class... Parts>
 void require(bool condition, const Parts&... parts) {
-  if (!condition) [[unlikely]]
+  if (!condition) [[unlikely]] {
     fail(parts...);
+  }
 }
 
 }  // namespace detail

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <torchloop/core/failure.hpp>
 #include <utility>
 
 namespace torchloop::inline v1::detail {
@@ -24,7 +25,11 @@ class PassIterator {
     ++*this;
   }
 
-  T& operator*() const { return pass_->current.value(); }
+  T& operator*() const {
+    auto& current = pass_->current;
+    if (!current) fail("there is no batch after the last");
+    return *current;
+  }
   T* operator->() const { return &**this; }
   PassIterator& operator++() {
     pass_->current.reset();  // so that two batches need not fit at once

@@ -14,13 +14,17 @@ concept LvalueReference = std::is_lvalue_reference_v<T>;
 /// The object behind a module holder, a pointer or a handle; anything else as it is.
 template <class T>
 auto& pointee(T& object) {
-  if constexpr (std::derived_from<T, torch::nn::Module>) return object;
-  else if constexpr (requires { *object.ptr(); }) return *object.ptr();
-  else if constexpr (requires {
-                       { *object } -> LvalueReference;
-                     })
+  if constexpr (std::derived_from<T, torch::nn::Module>) {
+    return object;
+  } else if constexpr (requires { *object.ptr(); }) {
+    return *object.ptr();
+  } else if constexpr (requires {
+                         { *object } -> LvalueReference;
+                       }) {
     return *object;
-  else return object;
+  } else {
+    return object;
+  }
 }
 
 template <class T>

@@ -57,13 +57,15 @@ class CpuMatmul {
       return tensor.dim() == 2 && tensor.scalar_type() == at::kFloat;
     };
     if (onward(keys).highestPriorityTypeId() != c10::DispatchKey::CPU || !is_matrix(left) ||
-        !is_matrix(right))
+        !is_matrix(right)) {
       return {};
+    }
     const auto rows = left.size(0), inner = left.size(1), columns = right.size(1);
     if (inner != right.size(0) || left.numel() == 0 || columns == 0) return {};
     if (bias.defined() && (bias.sizes() != c10::IntArrayRef(columns) ||
-                           bias.scalar_type() != at::kFloat || !bias.is_contiguous()))
+                           bias.scalar_type() != at::kFloat || !bias.is_contiguous())) {
       return {};
+    }
     if (left.numel() <= 2048 / columns) return small_product(left, right, bias);
 
     static const auto onednn =

@@ -65,23 +65,24 @@ inline std::optional<torch::Device> parse_device(const std::string& name) {
 inline torch::Device choose_device(const DeviceRequest& request) {
   if (request.name == "cpu" || request.name == "cpu:0") return torch::kCPU;
   const auto present = devices();
-  auto device = parse_device(request.name);
-  if (request.name == "auto") {
-    if (present.size() == 1) return torch::kCPU;
-    device = present[1].type();
+  if (request.name == "auto" && present.size() == 1) return torch::kCPU;
+  const auto named =
+      request.name == "auto" ? torch::Device(present[1].type()) : parse_device(request.name);
+  if (!named) {
+    fail("device: \"", request.name,
+         "\" names no device; use \"auto\" or one of: ", c10::Join(", ", present));
   }
-  require(device.has_value(), "device: \"", request.name,
-          "\" names no device; use \"auto\" or one of: ", c10::Join(", ", present));
-  const bool has_type = std::ranges::count(present, device->type(), &torch::Device::type) > 0;
-  if (has_type && !device->has_index()) {
-    device = c10::impl::VirtualGuardImpl(device->type()).getDevice();
+  auto device = *named;
+  const bool has_type = std::ranges::count(present, device.type(), &torch::Device::type) > 0;
+  if (has_type && !device.has_index()) {
+    device = c10::impl::VirtualGuardImpl(device.type()).getDevice();
   }
-  if (std::ranges::count(present, *device) == 0) {
+  if (std::ranges::count(present, device) == 0) {
     fail("device: \"", request.name, "\" is not here",
-         device->is_cuda() && !has_type ? " (" + why_no_cuda() + ")" : "",
+         device.is_cuda() && !has_type ? " (" + why_no_cuda() + ")" : "",
          "; the devices are: ", c10::Join(", ", present));
   }
-  return *device;
+  return device;
 }
 
 inline std::string why_chosen(const DeviceRequest& request, torch::Device device) {
@@ -91,8 +92,9 @@ inline std::string why_chosen(const DeviceRequest& request, torch::Device device
 }
 
 inline void synchronize(torch::Device device) {
-  if (!device.is_cpu())
+  if (!device.is_cpu()) {
     c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+  }
 }
 
 /// Whether the device has a kernel of its own for the operation; a fallback does not count.

@@ -27,8 +27,9 @@ inline std::size_t checksum_offset(const std::string& header) {
 
 inline std::string checksum_digits(std::uint32_t crc) {
   std::string digits;
-  for (unsigned shift = 32; shift > 0; shift -= 4)
+  for (unsigned shift = 32; shift > 0; shift -= 4) {
     digits += "0123456789abcdef"[crc >> (shift - 4) & 15U];
+  }
   return digits;
 }
 

@@ -13,14 +13,16 @@ inline std::uint32_t crc32c(std::string_view bytes, std::uint32_t crc = 0) {
     std::array<std::uint32_t, 256> made{};
     for (std::uint32_t byte = 0; byte < 256; ++byte) {
       made[byte] = byte;
-      for (int bit = 0; bit < 8; ++bit)
+      for (int bit = 0; bit < 8; ++bit) {
         made[byte] = (made[byte] >> 1U) ^ (0x82f63b78U * (made[byte] & 1U));
+      }
     }
     return made;
   }();
   crc = crc32c_of_words(bytes, ~crc);
-  for (const char byte : bytes)
+  for (const char byte : bytes) {
     crc = (crc >> 8U) ^ table[(crc & 0xffU) ^ static_cast<std::uint8_t>(byte)];
+  }
   return ~crc;
 }
 

@@ -130,8 +130,9 @@ inline std::string safetensors_header(NamedTensors& tensors, const Metadata& met
             tensor.scalar_type());
     const auto start = std::exchange(end, end + tensor.numel() * tensor.element_size());
     std::string shape;
-    for (const auto size : tensor.sizes())
+    for (const auto size : tensor.sizes()) {
       shape += (shape.empty() ? "" : ",") + std::to_string(size);
+    }
     json += ',' + json_string(name) + R"(:{"dtype":")" + std::string(dtype) + R"(","shape":[)" +
             shape + R"(],"data_offsets":[)" + std::to_string(start) + ',' + std::to_string(end) +
             "]}";

@@ -73,8 +73,9 @@ inline std::optional<std::uint64_t> bytes_needed(c10::IntArrayRef shape, torch::
   for (const auto length : shape) {
     empty = empty || length == 0;
     // Strides must not overflow either, even in an empty tensor.
-    if (length < 0 || (length > 0 && c10::mul_overflows(bytes, length, &bytes)))
+    if (length < 0 || (length > 0 && c10::mul_overflows(bytes, length, &bytes))) {
       return std::nullopt;
+    }
   }
   if (shape.size() > most_dimensions) return std::nullopt;
   return empty ? 0 : static_cast<std::uint64_t>(bytes);

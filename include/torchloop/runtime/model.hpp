@@ -22,10 +22,13 @@ namespace detail {
 template <class T>
 struct Adopt {
   static auto shared(T given) {
-    if constexpr (std::derived_from<T, torch::nn::Module>)
+    if constexpr (std::derived_from<T, torch::nn::Module>) {
       return std::make_shared<T>(std::move(given));
-    else if constexpr (requires { given.ptr(); }) return given.ptr();
-    else return std::shared_ptr(std::move(given));
+    } else if constexpr (requires { given.ptr(); }) {
+      return given.ptr();
+    } else {
+      return std::shared_ptr(std::move(given));
+    }
   }
   static constexpr bool possible = ModuleLike<T>;
 };

@@ -45,8 +45,9 @@ inline State saved_optimizer(Updater& updater) {
   state.set("rates", updater.rates.saved());
   if (updater.loss_scale) state.set("loss_scale", updater.loss_scale->saved());
   const auto parameters = named_parameters_of(updater);
-  for (const auto& [name, parameter] : loose_among(parameters))
+  for (const auto& [name, parameter] : loose_among(parameters)) {
     state.set("loose/" + name, parameter);
+  }
   for (const auto& [name, parameter] : parameters) {
     const auto kept = optimizer.state().find(parameter.unsafeGetTensorImpl());
     if (kept == optimizer.state().end()) continue;

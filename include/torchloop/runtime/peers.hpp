@@ -43,8 +43,9 @@ class Peers {
     std::vector<double> sizes(static_cast<std::size_t>(size()));
     sizes[me] = static_cast<double>(own.size());
     std::vector<std::size_t> starts{0};
-    for (const double each : sum(sizes))
+    for (const double each : sum(sizes)) {
       starts.push_back(starts.back() + static_cast<std::size_t>(each));
+    }
     std::string all(starts.back(), '\0');
     all.replace(starts[me], own.size(), own);
     if (!all.empty()) start_sum(at::from_blob(all.data(), {std::ssize(all)}, torch::kByte))();

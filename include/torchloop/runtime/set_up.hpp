@@ -29,8 +29,9 @@ namespace detail {
 
 inline torch::Device own_device(const DeviceRequest& request, const Place& place) {
   const auto device = choose_device(request);
-  if (device.is_cpu() || place.size == 1 || request.name.find(':') != std::string::npos)
+  if (device.is_cpu() || place.size == 1 || request.name.find(':') != std::string::npos) {
     return device;
+  }
   const auto count = c10::impl::VirtualGuardImpl(device.type()).deviceCount();
   // A launcher may show each process only its own device.
   if (count == 1) return device;

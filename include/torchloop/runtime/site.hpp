@@ -37,8 +37,9 @@ struct Site {
     for (const auto& model : models) {
       // Not `buffers()`, which builds every full name on the way.
       model.second->apply([&](const torch::nn::Module& module) {
-        for (const auto& item : module.named_buffers(/*recurse=*/false))
+        for (const auto& item : module.named_buffers(/*recurse=*/false)) {
           all.push_back(item.value());
+        }
       });
     }
     return all;

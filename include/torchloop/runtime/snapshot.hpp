@@ -48,8 +48,9 @@ inline State snapshot(const Parts& parts) {
 inline std::set<std::string> names_below(const State& state, const std::string& prefix) {
   std::set<std::string> names;
   const auto inner = state.get<State>(prefix);
-  for (const auto& entry : inner.tensors())
+  for (const auto& entry : inner.tensors()) {
     names.insert(entry.first.substr(0, entry.first.find('/')));
+  }
   return names;
 }
 

@@ -42,8 +42,9 @@ State saved_value(T& object) {
   if constexpr (SavesItself<T>) {
     object.save(state);
   } else if constexpr (ModuleLike<T>) {
-    for (const auto& [key, tensor] : without_ties(weights_of(pointee(object))))
+    for (const auto& [key, tensor] : without_ties(weights_of(pointee(object)))) {
       state.set(key, tensor);
+    }
   } else if constexpr (std::same_as<T, torch::Generator>) {
     state.set("value", object.get_state());
   } else if constexpr (std::uniform_random_bit_generator<T>) {
@@ -63,10 +64,13 @@ State saved_value(T& object) {
 
 /// In place where it fits, so that whatever shares the tensor sees it.
 inline void load_tensor(torch::Tensor& tensor, const torch::Tensor& saved) {
-  if (!tensor.defined() || !saved.defined()) tensor = saved;
-  else if (tensor.sizes() == saved.sizes() && tensor.dtype() == saved.dtype())
+  if (!tensor.defined() || !saved.defined()) {
+    tensor = saved;
+  } else if (tensor.sizes() == saved.sizes() && tensor.dtype() == saved.dtype()) {
     overwrite(tensor, saved);
-  else tensor = saved.to(tensor.device());
+  } else {
+    tensor = saved.to(tensor.device());
+  }
 }
 
 template <Trackable T>

@@ -57,9 +57,11 @@ Feed feed_of(const Site& site, const StepFunction<B>& function, Data& data) {
                 "std::tie(a, b); }`");
   Feed feed{[&](std::int64_t epoch, Position from) {
     Next<Portion<BatchOf<Data>>> raw;
-    if constexpr (is_loader<Data>)
+    if constexpr (is_loader<Data>) {
       raw = Access::state(data)->open(epoch, from.samples, shard_of(site));
-    else raw = portions_of_range(range_in(data), from.batches);
+    } else {
+      raw = portions_of_range(range_in(data), from.batches);
+    }
     auto next = on_device(converted<B>(std::move(raw)), site.device);
     if (!is_split_among_ranks(data)) next = in_step(std::move(next), site.peers);
     return Next<Work>([&function, next = std::move(next)]() -> std::optional<Work> {

@@ -60,8 +60,9 @@ inline LrRange sweep_rates(Training& training, Updater& updater, const Feed& fee
       range.suggestion = range.rates.back() / 10;
     }
     if (!std::isfinite(loss) ||
-        loss > lowest + 3 * std::max(std::abs(lowest), std::abs(range.losses.front()) / 4))
+        loss > lowest + 3 * std::max(std::abs(lowest), std::abs(range.losses.front()) / 4)) {
       break;
+    }
   }
   return range;
 }

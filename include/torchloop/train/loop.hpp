@@ -29,8 +29,9 @@ class Loop : public Fit {
 
   /// Updates with what has been accumulated, when no more batches will come.
   void flush() {
-    if (open_batches_ > 0)
+    if (open_batches_ > 0) {
       after_update(train_on(training_, training_.slicer, {}, course_.means, true));
+    }
   }
 
  private:

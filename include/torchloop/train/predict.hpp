@@ -22,10 +22,13 @@ auto in_source_order(Data& data) {
 /// A model takes the batch's first tensor, and any other function the whole batch.
 template <class Function, class B>
 auto output_of(Function& function, B batch) {
-  if constexpr (!is_instance<std::remove_const_t<Function>, Model>)
+  if constexpr (!is_instance<std::remove_const_t<Function>, Model>) {
     return function(std::move(batch));
-  else if constexpr (Unstacked<B>) return function(stack_samples(std::move(batch)).data);
-  else return function(slots_of(batch).at(0));
+  } else if constexpr (Unstacked<B>) {
+    return function(stack_samples(std::move(batch)).data);
+  } else {
+    return function(slots_of(batch).at(0));
+  }
 }
 
 }  // namespace detail

@@ -42,8 +42,9 @@ inline Footprint footprint_of(const torch::nn::Module& module, bool recurse) {
     sum.trainable += tensor.requires_grad() ? tensor.numel() : 0;
     sum.bytes += tensor.numel() * tensor.element_size();
   }
-  for (const auto& buffer : module.buffers(recurse))
+  for (const auto& buffer : module.buffers(recurse)) {
     sum.bytes += buffer.numel() * buffer.element_size();
+  }
   return sum;
 }
 
@@ -67,8 +68,9 @@ inline std::string summary_of(const torch::nn::Module& module) {
   add_layers(table, module, "");
   std::array<int, 4> widths{};
   for (const auto& row : table) {
-    for (std::size_t i = 0; i < row.size(); ++i)
+    for (std::size_t i = 0; i < row.size(); ++i) {
       widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
+    }
   }
   std::ostringstream text;
   for (const auto& row : table) {
