@@ -13,7 +13,7 @@ GROWTH = ["samples", "tensors", "updates"]
 LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 # A step's arithmetic as PyTorch's FlopCounterMode counts it, and for linreg the least that it must
 # read: its inputs twice and its targets once.
-GFLOP = {"mlp": 1.91, "cnn": 2.84, "unet": 10.2}
+GFLOP = {"mlp": 1.91, "cnn": 2.85, "unet": 9.78}
 LINREG_MB = 20
 
 Row = list[str]

@@ -54,6 +54,7 @@ void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int6
     trainer.evaluate(train);
     while (opt.updates() < 48) {
       for (const auto& batch : rt.batches(train)) {
+        for ([[maybe_unused]] const auto& inner : rt.batches(Batches{{batch.input}})) continue;
         opt.backward(tl::cross_entropy(net(batch.input), batch.target));
         opt.step();
         samples.add(batch.target.numel());
@@ -123,6 +124,7 @@ void cases(const Arguments& arguments) {
   tl::Trainer trainer(rt, [&](tl::Step& step, const tl::Batch& batch) {
     if (!step.training()) {
       step.mean("accuracy", tl::accuracy(batch.input, batch.target));
+      matrix.add(batch.input, batch.target);
       return;
     }
     results["dropout"] = c10::str(torch::dropout(torch::ones({64}), 0.5, true));

@@ -43,7 +43,7 @@ def test_the_small_cases(tmp_path):
     assert results(tmp_path, 0)["dropout"] != results(tmp_path, 1)["dropout"]
     for found in (results(tmp_path, 0), results(tmp_path, 1)):
         assert found["accuracy"] == 1 / 5
-        assert found["counted"] == 5
+        assert found["counted"] == 5 + 5  # in the step, and in a loop of its own
         assert found["uneven"] == pytest.approx(-((4 + 3 * 8) / 4 + (10 + 30) / 2 + 100))
         assert (
             "net/weight Float[2, 2], but rank 1 has net/weight Float[3, 2]" in found["other_model"]

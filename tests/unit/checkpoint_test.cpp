@@ -82,6 +82,19 @@ TEST_CASE("saved after epoch 2, a run of 2 epochs does none and a run of 3 does 
                                                 "checkpoint-00000015.safetensors"});
 }
 
+TEST_CASE("a program with two fits resumes in the second") {
+  const auto run = [](const Folder& folder, std::int64_t crash) {
+    Usual usual;
+    usual.trainer.add(tl::EarlyStopping({.goal = tl::Goal::maximize, .patience = 9}));
+    resume(usual, folder, 2, crash);
+    return usual.trainer.fit(shuffled(), shuffled(), {.epochs = 4});
+  };
+  const Folder folder;
+  CHECK_THROWS_AS(run(folder, 14), std::domain_error);
+  const auto found = run(folder, 0);
+  CHECK(found == run(Folder(), 0));
+}
+
 TEST_CASE("a checkpoint of one device resumes on another", "[device]") {
   const auto [first, second] = GENERATE(std::pair{torch::Device("cpu"), accelerator()},
                                         std::pair{accelerator(), torch::Device("cpu")});

@@ -106,6 +106,16 @@ TEST_CASE("fp16 with tensor weights reads once an update, and data on the device
   CHECK(counting->uploads == 1);  // the epoch's order
 }
 
+TEST_CASE("a range may refill one buffer, on the host or on the device", "[device]") {
+  const OneWeight one({.device = accelerator()});
+  const auto buffer = torch::zeros({1}, each_device());
+  const auto refilled = std::views::iota(1, 4) | std::views::transform([&](int value) {
+                          return tl::Batch{buffer.fill_(value)};
+                        });
+  tl::Trainer(one.rt, one.step()).fit(refilled);
+  CHECK(one.value() == -6);
+}
+
 TEST_CASE("DeviceGuard moves weights, gradients and state there and back", "[device]") {
   const auto data = small_data(8);
   const bool fused = GENERATE(true, false);

@@ -60,7 +60,7 @@ class NcclEngine final : public Engine {
     std::vector tensors{tensor.to(device_)};
     return [this, work = control_->allreduce(tensors), tensor, sum = tensors.front()] {
       const c10::cuda::CUDAStreamGuard waiting_on_side(side_);
-      work->wait(timeout_);
+      work->wait();
       tensor.copy_(sum);
     };
   }

@@ -27,6 +27,9 @@ class Replayer {
   void run(Step& step, const Tensors& batch, const Body& body) {
     const auto& state = Access::state(step);
     if (find_) capturer_ = std::exchange(find_, nullptr)(state.parts->site->device);
+    for (const auto& updater : state.parts->optimizers) {
+      if (!updater->capturer) updater->capturer = capturer_;
+    }
     if (!capturer_ || !state.training || state.samples == 0) {
       body(step, batch);
       return;
@@ -128,7 +131,7 @@ class Replayer {
   void play(Step& step, const Tape& tape) const {
     const NoAutocast no_autocast;
     for (const auto& [updater, gradients, weight] : tape.backwards) {
-      updater->accept(gradients, weight.value_or(Access::state(step).samples), capturer_);
+      updater->accept(gradients, weight.value_or(Access::state(step).samples));
     }
     for (const auto& [name, value, weight] : tape.means) step.mean(name, value, weight);
   }

@@ -33,6 +33,13 @@ B with_slots(B batch, const std::vector<torch::Tensor>& slots) {
   return batch;
 }
 
+template <BatchLike B>
+bool has_tensors(B& batch) {
+  bool any = false;
+  for_each_tensor(batch, [&](const torch::Tensor&) { any = true; });
+  return any;
+}
+
 /// The length of the first tensor that has a dimension.
 template <BatchLike B>
 std::int64_t sample_count(B& batch) {

@@ -28,11 +28,10 @@ class Uploader {
         device_(device),
         backend_(device.type()),
         side_(backend_.getStreamFromGlobalPool(device)),
-        arrived_(device.type()) {
-    stage();
-  }
+        arrived_(device.type()) {}
 
   std::optional<B> next() {
+    if (!ahead_) stage();
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     auto batch = std::exchange(staged_, std::nullopt);
     if (!batch) return batch;
@@ -40,13 +39,16 @@ class Uploader {
     arrived_.block(consumer);
     // Otherwise the allocator gives this memory to a later upload while the step still reads it.
     for (const auto& tensor : uploaded_) tensor.record_stream(consumer);
-    stage();
+    // A tensor that was not copied may be one that the source refills for its next batch.
+    ahead_ = all_copied_;
+    if (ahead_) stage();
     return to_device(std::move(*batch), device_);
   }
 
  private:
   void stage() {
     uploaded_.clear();
+    all_copied_ = true;
     try {
       if (auto batch = source_()) staged_ = upload(std::move(*batch));
     } catch (...) {
@@ -57,7 +59,10 @@ class Uploader {
   B upload(B batch) {
     const c10::StreamGuard on_side(side_);
     for_each_tensor(batch, [&](torch::Tensor& tensor) {
-      if (!tensor.is_cpu() || tensor.layout() != torch::kStrided || tensor.requires_grad()) return;
+      if (!tensor.is_cpu() || tensor.layout() != torch::kStrided || tensor.requires_grad()) {
+        all_copied_ = false;
+        return;
+      }
       // Always a copy: the source may refill its own buffer before the upload has finished.
       auto pinned = at::empty_like(tensor, tensor.options().pinned_memory(true)).copy_(tensor);
       tensor = pinned.to(device_, /*non_blocking=*/true);
@@ -75,6 +80,8 @@ class Uploader {
   std::optional<B> staged_;
   std::vector<torch::Tensor> uploaded_;
   std::exception_ptr error_;
+  bool ahead_ = false;
+  bool all_copied_ = true;
 };
 
 template <BatchLike B>

@@ -89,35 +89,46 @@ bool is_split_among_ranks(Data& data) {
   else return false;
 }
 
+/// For the shapes of a filler, where this process has had no batch in this pass.
+template <class Data>
+BatchOf<Data> first_batch_of(Data& data) {
+  if constexpr (is_loader<Data>) return *data.epoch(0).begin();
+  else fail("batches: this process's range is empty, while others have batches");
+}
+
 /// The next pass of a loop of one's own. It tells the optimizers each batch's share.
 template <class Data>
 auto open_batches(const std::shared_ptr<Site>& site, Data& data) {
   using B = BatchOf<Data>;
   site->align_once();
   const auto upload = [&](Next<Portion<B>> next) {
-    return on_device(std::move(next), site->device);
+    next = on_device(std::move(next), site->device);
+    return is_split_among_ranks(data) ? next : in_step(std::move(next), site->peers);
   };
   Next<Portion<B>> next;
   if constexpr (is_loader<Data>) next = Access::state(data)->open_next(shard_of(*site), upload);
   else next = upload(portions_of_range(range_in(data), 0));
-  if (!is_split_among_ranks(data)) next = in_step(std::move(next), site->peers);
-
-  const std::shared_ptr<double> share(&site->share, [site](double* value) { *value = 1; });
-  return Next<B>([next = std::move(next), share]() -> std::optional<B> {
-    auto item = next();
-    *share = 1;
-    if (!item) return std::nullopt;
-    const auto [samples, group_samples, last] = item->extent;
-    if (samples > 0) {
-      *share = static_cast<double>(samples) / static_cast<double>(group_samples);
-      return std::move(item->batch);
-    }
-    *share = 0;
-    // No rows, so that nothing is counted twice.
-    return map_tensors(std::move(item->batch), [](const torch::Tensor& tensor) {
-      return tensor.dim() == 0 ? tensor : tensor.narrow(0, 0, 0);
-    });
-  });
+  // A pass inside another gives the outer batch its share back.
+  const double outer = site->share;
+  const std::shared_ptr<double> share(&site->share,
+                                      [site, outer](double* value) { *value = outer; });
+  return Next<B>(
+      [next = std::move(next), share, outer, &data, device = site->device]() -> std::optional<B> {
+        auto item = next();
+        *share = outer;
+        if (!item) return std::nullopt;
+        const auto [samples, group_samples, last] = item->extent;
+        if (samples > 0) {
+          *share = static_cast<double>(samples) / static_cast<double>(group_samples);
+          return std::move(item->batch);
+        }
+        *share = 0;
+        if (!has_tensors(item->batch)) item->batch = to_device(first_batch_of(data), device);
+        // No rows, so that nothing is counted twice.
+        return map_tensors(std::move(item->batch), [](const torch::Tensor& tensor) {
+          return tensor.dim() == 0 ? tensor : tensor.narrow(0, 0, 0);
+        });
+      });
 }
 
 }  // namespace torchloop::inline v1::detail

@@ -100,7 +100,7 @@ class Runtime {
   /// Replaces the sums by those over all processes.
   template <std::size_t N>
   Accumulator<N>& sum(Accumulator<N>& totals) const {
-    if (size() == 1) return totals;
+    if (!with_others("sum")) return totals;
     for (auto& total : detail::Access::state(totals)) {
       const auto all = site().peers.gather(total.saved());
       total = {};
@@ -111,7 +111,7 @@ class Runtime {
 
   /// Replaces the counts by those over all processes.
   ConfusionMatrix& sum(ConfusionMatrix& matrix) const {
-    if (size() == 1) return matrix;
+    if (!with_others("sum")) return matrix;
     const auto counts = matrix.counts().to(torch::kDouble);
     site().peers.start_sum(counts)();
     detail::Access::state(matrix) = counts.to(torch::kLong);
@@ -135,7 +135,10 @@ class Runtime {
   }
 
   /// Writes all state to one checkpoint, atomically. Every process of a group calls it.
-  void save(const std::filesystem::path& path) const { detail::save_checkpoint(*state_, path); }
+  void save(const std::filesystem::path& path) const {
+    with_others("save");
+    detail::save_checkpoint(*state_, path);
+  }
 
   /// Restores every model, optimizer and tracked object that this runtime has by now, or fails
   /// with nothing changed. Other parts of the checkpoint are left aside.
@@ -145,6 +148,13 @@ class Runtime {
   friend detail::Access;
 
   detail::Site& site() const { return *state_->site; }
+
+  /// Processes run a step different numbers of times, so they cannot meet inside one.
+  bool with_others(const char* operation) const {
+    detail::require(size() == 1 || !site().in_step, operation,
+                    ": with several processes, call it from a callback and not from a step");
+    return size() > 1;
+  }
 
   void add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module,
                  const ModelOptions& options) const {

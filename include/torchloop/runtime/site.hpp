@@ -74,6 +74,7 @@ struct Site {
   double share = 1;
   bool aligned = false;
   bool forked = false;
+  bool in_step = false;
 };
 
 /// A scope without gradients and in eval mode. Each submodule gets its own mode back.

@@ -48,11 +48,10 @@ class Updater {
     }
   }
 
-  void accept(const Tensors& gradients, const Number& weight, std::shared_ptr<Capturer> capturer) {
+  void accept(const Tensors& gradients, const Number& weight) {
     adds_nothing(weight);
     const Stashed own(*this);
     gradients_.accept(gradients, weight);
-    capturer_ = std::move(capturer);
   }
 
   /// Sums across processes, divides, checks for overflow, clips, updates and clears.
@@ -74,7 +73,6 @@ class Updater {
   void discard() {
     gradients_.clear();
     exchange_.abandon();
-    capturer_.reset();
   }
 
   std::string description() {
@@ -104,6 +102,9 @@ class Updater {
   torch::Tensor gradient_norm;
   /// Whether another optimizer trains one of these parameters too.
   bool shares_parameters = false;
+  /// Set for good by a captured step: a recorded update reads its rate in fp32, and every update
+  /// on every process must round alike.
+  std::shared_ptr<Capturer> capturer;
 
  private:
   /// A scope in which the parameters hold this optimizer's gradients.
@@ -170,9 +171,10 @@ class Updater {
 
   void apply(const Tensors& gradients) {
     rates.apply(*optimizer, updates);
-    auto* fused = capturer_ ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
+    const bool recorded = capturer && gradients.front().device() == site->device;
+    auto* fused = recorded ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
     if (fused != nullptr) {
-      gradient_norm = graph_.run(*capturer_, *fused, clipping, gradients);
+      gradient_norm = graph_.run(*capturer, *fused, clipping, gradients);
     } else {
       gradient_norm = clipping.apply(gradients);
       optimizer->step();
@@ -183,7 +185,6 @@ class Updater {
   WeightedGradients gradients_;
   Exchange exchange_;
   UpdateGraph graph_;
-  std::shared_ptr<Capturer> capturer_;  // set while the gradients are a captured step's
 };
 
 }  // namespace torchloop::inline v1::detail

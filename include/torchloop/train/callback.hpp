@@ -38,7 +38,8 @@ class Callback {
   virtual void on_save(Run&) {}
   /// Last in `fit`, after the final save.
   virtual void on_fit_end(Run&) {}
-  /// When `fit` ends with an exception, however far it came.
+  /// In place of `on_fit_end`, however far `fit` came: after an exception, or where training was
+  /// already past its limit.
   virtual void on_fit_abort(Run&) noexcept {}
 
   /// Puts the callback's own state into a checkpoint.

@@ -39,10 +39,9 @@ using StepFunction = std::function<void(Step&, B)>;
 /// `function` must outlive the result.
 template <class B>
 Work bind_work(const StepFunction<B>& function, Portion<B> portion) {
-  bool any = false;
-  for_each_tensor(portion.batch, [&](const torch::Tensor&) { any = true; });
   const auto samples = portion.extent.samples;
-  if (!any && samples == 0) return {portion.extent};  // this process has never had a batch
+  // This process has had no batch to repeat.
+  if (samples == 0 && !has_tensors(portion.batch)) return {portion.extent};
   return {portion.extent, [&function, batch = std::move(portion.batch), samples](
                               Step& step, std::int64_t first, std::int64_t count) {
             function(step, count == samples ? batch : slice_batch(batch, samples, first, count));

@@ -56,6 +56,11 @@ class Fit {
 
   void begin() {
     notify(&Callback::on_setup);
+    const auto& options = state_.options;
+    const auto begun = course_.epochs + (course_.position.batches > 0 ? 1 : 0);
+    overtaken_ = begun > options.epochs.value_or(begun) ||
+                 course_.updates > options.updates.value_or(course_.updates);
+    if (overtaken_) return;
     training_.callbacks.forget_loaded();
     if (state_.site().peers.several()) state_.site().align(settings());
     notify(&Callback::on_fit_begin);
@@ -69,6 +74,7 @@ class Fit {
   }
 
   History end() {
+    if (overtaken_) return state_.history;
     // Saved first: what follows is not part of a run that goes on.
     training_.run.save();
     settle();
@@ -87,6 +93,7 @@ class Fit {
   }
 
  protected:
+  bool overtaken() const { return overtaken_; }
   void notify(void (Callback::*hook)(Run&)) {
     state_.stopwatch.enter(Phase::callbacks);
     training_.callbacks.notify(hook, training_.run);
@@ -134,6 +141,9 @@ class Fit {
   }
 
   const Feed* valid_;
+  /// Training is already past the limit, as when a program with several fits resumes in a later
+  /// one. This one must then leave all as it is.
+  bool overtaken_ = false;
 };
 
 }  // namespace torchloop::inline v1::detail

@@ -24,7 +24,9 @@ class Loop : public Fit {
   }
 
   void end_epoch_if_full() {
-    if (!state_.stopped() && course_.position.batches >= state_.epoch_size) end_epoch();
+    if (!overtaken() && !state_.stopped() && course_.position.batches >= state_.epoch_size) {
+      end_epoch();
+    }
   }
 
   /// Updates with what has been accumulated, when no more batches will come.

@@ -14,7 +14,7 @@ namespace torchloop::inline v1 {
 /// Options of `Trainer::fit`.
 struct FitOptions {
   /// The total to reach, counted across resumes and earlier calls. With neither this nor
-  /// `updates`, `fit` runs one more epoch.
+  /// `updates`, it is one more than were finished before this call, and before any resume in it.
   std::optional<std::int64_t> epochs{};
   /// The total to reach. With both limits, the first one reached ends `fit`.
   std::optional<std::int64_t> updates{};

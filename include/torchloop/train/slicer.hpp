@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <limits>
@@ -71,14 +73,19 @@ class Slicer {
   };
 
   static void run_slices(StepState state, const Work& work, std::int64_t limit, bool overlap) {
-    const auto& site = *state.parts->site;
+    auto& site = *state.parts->site;
     const auto scope = site.autocast();
     const auto samples = work.extent.samples;
-    if (samples == 0 && work.run && site.peers.several()) {
+    site.in_step = true;
+    const auto left = c10::make_scope_exit([&] { site.in_step = false; });
+    // A filler keeps what the step itself counts the same on all processes, and leaves no trace.
+    if (samples == 0 && work.run && state.training && site.peers.several()) {
       const SavedBuffers buffers(site);
+      const auto random = random_state(site.device);
       auto step = Access::make<Step>(state);
       work.run(step, 0, 0);
       buffers.restore();
+      set_random_state(site.device, random);
     }
     // Of near equal sizes, so that no last slice of one sample upsets BatchNorm.
     const Shard whole{

@@ -63,6 +63,10 @@ class Step {
   /// False during validation and `evaluate`.
   bool training() const { return state_.training; }
 
+  /// The samples in this batch or slice. It is 0 for a filler, which a process with no share of a
+  /// training batch runs, and whose rows must not be counted.
+  std::int64_t samples() const { return state_.samples; }
+
   /// Adds the gradient of `loss` to this optimizer's parameters, and to no others. The update
   /// follows once the step has returned. During evaluation it does nothing.
   void minimize(const Optimizer& optimizer, const torch::Tensor& loss,
