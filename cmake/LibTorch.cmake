@@ -36,6 +36,8 @@ block(SCOPE_FOR VARIABLES)
     target_link_libraries(torchloop::libtorch INTERFACE
       "-Wl,--push-state,--no-as-needed,${library}torch_cuda${suffix},--pop-state"
       "${library}c10_cuda${suffix}")
+    # The linker may find other copies of NCCL and the like than LibTorch will load by its RPATH.
+    target_link_options(torchloop::libtorch INTERFACE LINKER:--allow-shlib-undefined)
     # Only the backends need CUDA's headers: a wheel's, a conda environment's or the toolkit's.
     find_path(TORCHLOOP_CUDA_INCLUDE_DIR crt/host_config.h
       HINTS "${prefix}/../nvidia/cu13" "${prefix}" ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH
@@ -43,7 +45,9 @@ block(SCOPE_FOR VARIABLES)
       PATH_SUFFIXES include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include)
     if(TORCHLOOP_CUDA_INCLUDE_DIR)
       find_library(TORCHLOOP_CUDA_RUNTIME NAMES cudart libcudart.so.13 libcudart.so.12 REQUIRED
-                   HINTS "${TORCHLOOP_CUDA_INCLUDE_DIR}/.." PATH_SUFFIXES lib lib64 NAMES_PER_DIR)
+                   HINTS "${prefix}/../nvidia/cu13" "${prefix}/../nvidia/cuda_runtime"
+                         "${TORCHLOOP_CUDA_INCLUDE_DIR}/.."
+                   PATH_SUFFIXES lib lib64 NAMES_PER_DIR)
       target_include_directories(torchloop::libtorch INTERFACE "${TORCHLOOP_CUDA_INCLUDE_DIR}")
       target_link_libraries(torchloop::libtorch INTERFACE "${TORCHLOOP_CUDA_RUNTIME}")
       target_compile_definitions(torchloop::libtorch INTERFACE TORCHLOOP_WITH_CUDA)

@@ -36,7 +36,7 @@ def test_an_installed_package_that_was_moved_is_what_cpack_packs(tmp_path):
     run(CMAKE, "--install", BUILD, "--prefix", tmp_path / "installed")
     run(cmake_setting("CMAKE_CPACK_COMMAND"), "-B", tmp_path, cwd=BUILD)
     (archive,) = tmp_path.glob("torchloop-*.tar.gz")
-    shutil.unpack_archive(archive, tmp_path / "unpacked")
+    shutil.unpack_archive(archive, tmp_path / "unpacked", filter="data")
     moved = (tmp_path / "installed").rename(tmp_path / "moved")
     run("diff", "-r", moved, next((tmp_path / "unpacked").iterdir()))
     train_starter(tmp_path, f"-DCMAKE_PREFIX_PATH={moved}")

@@ -87,7 +87,7 @@ def test_the_first_error_says_what_is_wrong(tmp_path, mistake, advice):
     errors = compile_text(
         tmp_path, f"{PRELUDE}void f(tl::Runtime rt) {{ {mistake} }}\n", status="failure"
     )
-    assert advice in next(line for line in errors.splitlines() if "error" in line)
+    assert advice in next(line for line in errors.splitlines() if "error:" in line)
 
 
 def test_every_snippet_in_the_docs_compiles(tmp_path):

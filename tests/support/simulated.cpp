@@ -211,7 +211,7 @@ void register_kernels() {
                 [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
   kernels->impl("_has_compatible_shallow_copy_type",
                 [](const at::Tensor&, const at::Tensor&) { return true; });
-  for (const auto* name : {"convolution", "convolution_backward", "mse_loss"}) {
+  for (const auto* name : {"convolution", "convolution_backward", "mse_loss", "native_group_norm"}) {
     kernels->impl(name, host_kernel());
   }
 
