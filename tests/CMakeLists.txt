@@ -1,13 +1,13 @@
 torchloop_require(Catch2)
 
-
 if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   add_subdirectory(fuzz)
 endif()
 
 # The tests spend their time in LibTorch, so optimizing them only slows the build.
-# Clang would refuse the precompiled header at another level.
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Og>)
+# Clang would refuse the precompiled header at another level. At -Og, g++ takes every
+# std::optional for uninitialized.
+add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Og;-Wno-maybe-uninitialized>")
 add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 file(CONFIGURE OUTPUT first_unit.cpp CONTENT

@@ -87,6 +87,14 @@ const at::Tensor& resize(const at::Tensor& tensor, c10::IntArrayRef sizes,
   return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): LibTorch's signature
 }
 
+at::Tensor& set_storage(at::Tensor& tensor, at::Storage storage, std::int64_t offset,
+                        c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  auto* impl = tensor.unsafeGetTensorImpl();
+  impl->set_storage_keep_dtype(std::move(storage));
+  impl->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (to.is_cpu()) hardware::host_waits();
   if (from.is_cpu()) {
@@ -202,6 +210,7 @@ void register_kernels() {
   kernels->impl("empty.memory_format", &empty);
   kernels->impl("empty_strided", &empty_strided);
   kernels->impl("resize_", &resize);
+  kernels->impl("set_.source_Storage_storage_offset", &set_storage);
   kernels->impl("_copy_from", &copy_from);
   kernels->impl("as_strided", &at::native::as_strided_tensorimpl);
   kernels->impl(
@@ -211,7 +220,8 @@ void register_kernels() {
                 [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
   kernels->impl("_has_compatible_shallow_copy_type",
                 [](const at::Tensor&, const at::Tensor&) { return true; });
-  for (const auto* name : {"convolution", "convolution_backward", "mse_loss", "native_group_norm"}) {
+  for (const auto* name :
+       {"convolution", "convolution_backward", "mse_loss", "native_group_norm"}) {
     kernels->impl(name, host_kernel());
   }
 
