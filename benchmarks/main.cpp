@@ -29,7 +29,7 @@ bool tune(bench::Tuning wanted) {
   static auto current = bench::Tuning::none;
   if (wanted < current) return false;
   if (wanted >= bench::Tuning::cache) tl::cache_cpu_memory();
-  if (wanted >= bench::Tuning::all) tl::tune_cpu_matmul();
+  if (wanted >= bench::Tuning::all) tl::tune_cpu_kernels();
   current = wanted;
   return true;
 }

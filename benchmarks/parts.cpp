@@ -37,8 +37,9 @@ std::function<double()> norm_of(const nn::Sequential& net) {
 
 /// A file name that is removed with its last owner.
 std::shared_ptr<std::filesystem::path> scratch_file(const std::string& ending) {
-  const auto path =
-      std::filesystem::temp_directory_path() / c10::str("torchloop-", getpid(), ending);
+  static int count = 0;
+  const auto path = std::filesystem::temp_directory_path() /
+                    c10::str("torchloop-", getpid(), '-', ++count, ending);
   return {new std::filesystem::path(path), [](const std::filesystem::path* owned) {
             std::filesystem::remove(*owned);
             delete owned;

@@ -46,7 +46,7 @@ int Job::run(int argc, char** argv, const std::function<void(const tl::Runtime&)
 void Job::run_with_flags(const std::function<void(const tl::Runtime&)>& body) {
   if (threads > 0) torch::set_num_threads(threads);
   tl::cache_cpu_memory();
-  tl::tune_cpu_matmul();
+  tl::tune_cpu_kernels();
   const tl::Runtime rt({.device = device,
                         .precision = precision == "bf16"   ? tl::Precision::bf16
                                      : precision == "fp16" ? tl::Precision::fp16

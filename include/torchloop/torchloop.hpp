@@ -17,7 +17,7 @@
 #include <torchloop/callbacks/weight_average.hpp>
 #include <torchloop/core/version.hpp>
 #include <torchloop/device/cpu_cache.hpp>
-#include <torchloop/device/cpu_matmul.hpp>
+#include <torchloop/device/cpu_kernels.hpp>
 #include <torchloop/device_guard.hpp>
 #include <torchloop/io/weights.hpp>
 #include <torchloop/train/find_lr.hpp>

@@ -27,8 +27,7 @@ TEST_CASE("the CPU cache reuses blocks, and stays under its limit when all shape
 
 // Hidden from a run of all tests, since it cannot be undone; CTest runs each file by itself.
 TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tunes]") {
-  tl::tune_cpu_matmul();
-
+  tl::tune_cpu_kernels();
   for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
     const auto length = [&](unsigned most) {
@@ -61,6 +60,61 @@ TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tun
   }
   CHECK_THROWS_WITH(torch::ones({300, 300}).mm(torch::ones({301, 300})),
                     ContainsSubstring("cannot be multiplied"));
+}
+
+/// `operation`'s result and gradients in fp32, which is tuned, must equal those in double.
+void check_against_double(const Tensors& inputs,
+                          const std::function<Tensor(const Tensors&)>& operation) {
+  tl::tune_cpu_kernels();
+  const auto results = [&](torch::Dtype dtype) {
+    Tensors given;
+    for (const auto& input : inputs) given.push_back(input.to(dtype).detach().requires_grad_());
+    const Tensor output = operation(given);
+    auto all = torch::autograd::grad({output.sin().mean()}, given);
+    all.push_back(output);
+    return all;
+  };
+  const auto tuned = results(torch::kFloat), exact = results(torch::kDouble);
+  CHECK(tuned.back().strides() == exact.back().strides());
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    REQUIRE(tuned[i].sizes() == exact[i].sizes());
+    CHECK((tuned[i] - exact[i]).norm().item<double>() <= 1e-4 * exact[i].norm().item<double>());
+  }
+}
+
+TEST_CASE("a tuned product with one column has every row", "[.][tunes]") {
+  torch::manual_seed(0);
+  const std::int64_t rows = GENERATE(131'072, 131'073, 150'015), inner = GENERATE(2, 7);
+  const Tensors inputs{torch::randn({1}), torch::randn({rows, inner}), torch::randn({1, inner})};
+  check_against_double(inputs, [](const Tensors& x) { return x[0].addmm(x[1], x[2].t()); });
+  check_against_double({inputs[1], inputs[2]}, [](const Tensors& x) { return x[0].mm(x[1].t()); });
+}
+
+TEST_CASE("tuned sums equal those in double", "[.][tunes]") {
+  const auto seed = GENERATE(range(0U, 24U));
+  torch::manual_seed(seed);
+  const auto values = torch::randn({1 + 7 * seed, 1 + seed % 5 * 4});
+  const auto matrix = seed % 4 == 3 ? values.t() : values;
+  check_against_double({matrix, torch::randn(matrix.sizes())}, [&](const Tensors& x) {
+    return torch::mse_loss(x[0], x[1], seed % 3 == 2 ? at::Reduction::None : at::Reduction::Mean);
+  });
+  check_against_double({matrix}, [&](const Tensors& x) {
+    return x[0].sum(seed % 6 == 4 ? 1 : 0, /*keepdim=*/seed % 6 != 5);
+  });
+}
+
+TEST_CASE("tuned attention equals that in double, and keeps its layout", "[.][tunes]") {
+  const auto seed = GENERATE(range(0U, 12U));
+  torch::manual_seed(seed);
+  const auto heads = [width = 4 + seed, seed](std::int64_t length) {
+    return seed % 2 == 0 ? torch::randn({2, length, 3, width}).transpose(1, 2)
+                         : torch::randn({2, 3, length, width});
+  };
+  const auto mask = seed % 3 == 0 ? std::optional(torch::rand({260, 300}) < 0.8) : std::nullopt;
+  const auto scale = seed % 4 == 1 ? std::optional(0.2) : std::nullopt;
+  check_against_double({heads(260), heads(300), heads(300)}, [&](const Tensors& x) {
+    return torch::scaled_dot_product_attention(x[0], x[1], x[2], mask, 0, seed % 3 == 1, scale);
+  });
 }
 
 TEST_CASE("a large mse has LibTorch's value and first two derivatives") {

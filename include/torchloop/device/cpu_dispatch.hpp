@@ -1,0 +1,27 @@
+#pragma once
+
+#include <torch/types.h>
+
+namespace torchloop::inline v1::detail {
+
+/// The tuned kernels sit at the dispatcher's last stop before the device, so autograd, autocast
+/// and the user's code stay as they are. What they take goes by shape and never by a trial, so that
+/// a resumed run rounds as the first did.
+inline constexpr auto tuned_key = c10::DispatchKey::BackendSelect;
+
+/// The keys that lead on to LibTorch's own kernel.
+inline c10::DispatchKeySet onward(c10::DispatchKeySet keys) {
+  return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, tuned_key);
+}
+
+/// Whether a call is for dense fp32 tensors on the CPU.
+template <class... Tensors>
+bool tunable(c10::DispatchKeySet keys, const Tensors&... tensors) {
+  return onward(keys).highestPriorityTypeId() == c10::DispatchKey::CPU &&
+         (... && (tensors.scalar_type() == at::kFloat));
+}
+
+/// Up to so many multiplications, setting one of LibTorch's kernels up takes longer than the work.
+inline constexpr std::int64_t small_work = 2048;
+
+}  // namespace torchloop::inline v1::detail
