@@ -218,6 +218,40 @@ auto growth_trial(int tensors, std::int64_t updates) {
   };
 }
 
+/// The same work by hand, which shows how much of the growth is the machine's.
+auto growth_by_hand_trial(int tensors, std::int64_t updates) {
+  return [=](const Setting& setting) {
+    std::vector<Tensor> parameters(static_cast<std::size_t>(tensors));
+    for (auto& parameter : parameters) parameter = torch::ones({16}, setting.device).requires_grad_();
+    const auto optimizer = std::make_shared<torch::optim::Adam>(parameters);
+    const auto count = setting.small ? updates / 10 : updates;
+    return repeating(
+        [=] {
+          for (std::int64_t update = 0; update < count; ++update) {
+            optimizer->zero_grad();
+            torch::cat(parameters).square().sum().backward();
+            optimizer->step();
+          }
+        },
+        [=] { return parameters[0].sum().item<double>(); });
+  };
+}
+
+auto gather_by_hand_trial(std::int64_t samples) {
+  return [=](const Setting& setting) {
+    const auto count = setting.small ? samples / 100 : samples;
+    const auto rows = torch::ones({count, 784});
+    const auto seen = std::make_shared<double>();
+    return repeating(
+        [=] {
+          for (const auto& indices : torch::randperm(count).split(256)) {
+            *seen += static_cast<double>(rows.index_select(0, indices).to(setting.device).size(0));
+          }
+        },
+        [=] { return *seen / static_cast<double>(count); });
+  };
+}
+
 /// The machine's limits: a product of 2 GFLOP, and a copy that moves 200 MB.
 Trial product_trial(const Setting& setting) {
   const auto matrix = torch::ones({setting.small ? 10 : 1000, 1000}, setting.device);
@@ -265,7 +299,9 @@ std::vector<Case> part_cases() {
   };
   // Both sizes are far past the processor's cache.
   grow("samples", 1, epoch_trial(false, 60'000), epoch_trial(false, 600'000));
+  grow("samples_by_hand", 1, gather_by_hand_trial(60'000), gather_by_hand_trial(600'000));
   grow("tensors", 1, growth_trial(100, 10), growth_trial(1000, 10));
+  grow("tensors_by_hand", 1, growth_by_hand_trial(100, 10), growth_by_hand_trial(1000, 10));
   grow("updates", 1, growth_trial(4, 100), growth_trial(4, 1000));
   return cases;
 }

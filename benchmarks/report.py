@@ -9,7 +9,7 @@ from pathlib import Path
 from measure import PEERS, STEPS, Bench
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
-GROWTH = ["samples", "tensors", "updates"]
+GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates"]
 LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 # A step's arithmetic as PyTorch's FlopCounterMode counts it, and for linreg the least that it must
 # read: its inputs twice and its targets once.
