@@ -24,7 +24,15 @@ TUNING = {
 }
 STEPS = ["tiny", "linreg", "mlp", "cnn", "unet"]
 
-BURSTS = {"tiny": 12, "mlp": 12, "unet": 3, "loader": 2, "samples": 2, "samples_by_hand": 2, "checkpoint": 1}
+BURSTS = {
+    "tiny": 12,
+    "mlp": 12,
+    "unet": 3,
+    "loader": 2,
+    "samples": 2,
+    "samples_by_hand": 2,
+    "checkpoint": 1,
+}
 
 Answer = dict[str, Any]
 

@@ -222,7 +222,8 @@ auto growth_trial(int tensors, std::int64_t updates) {
 auto growth_by_hand_trial(int tensors, std::int64_t updates) {
   return [=](const Setting& setting) {
     std::vector<Tensor> parameters(static_cast<std::size_t>(tensors));
-    for (auto& parameter : parameters) parameter = torch::ones({16}, setting.device).requires_grad_();
+    for (auto& parameter : parameters)
+      parameter = torch::ones({16}, setting.device).requires_grad_();
     const auto optimizer = std::make_shared<torch::optim::Adam>(parameters);
     const auto count = setting.small ? updates / 10 : updates;
     return repeating(
