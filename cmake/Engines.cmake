@@ -12,6 +12,9 @@ block(SCOPE_FOR VARIABLES)
   if(MPI_CXX_FOUND)
     target_link_libraries(torchloop::engines INTERFACE MPI::MPI_CXX)
     target_compile_definitions(torchloop::engines INTERFACE TORCHLOOP_WITH_MPI)
+    # MPI's flags put its folder first on the run path, and a conda one may hold another LibTorch.
+    get_target_property(libtorch_folder torchloop::libtorch INTERFACE_LINK_DIRECTORIES)
+    target_link_options(torchloop::engines INTERFACE "LINKER:-rpath,${libtorch_folder}")
   endif()
 
   if(TORCHLOOP_NCCL_INCLUDE_DIR)
