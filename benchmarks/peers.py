@@ -7,6 +7,7 @@ their losses can be compared.
 import functools
 import json
 import logging
+import os
 import sys
 import time
 import warnings
@@ -207,9 +208,9 @@ def main() -> None:
     if len(sys.argv) == 2:
         answer = measure(sys.argv[1])
         if torch.distributed.get_rank() == 0:
-            print(json.dumps(answer), file=answers)
-        torch.distributed.destroy_process_group()
-        return
+            print(json.dumps(answer), file=answers, flush=True)
+        torch.distributed.barrier()
+        os._exit(0)  # Gloo's threads sometimes abort the process while Python shuts down.
     print(
         json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate")}),
         file=answers,
