@@ -17,12 +17,12 @@ def assert_same_run(folder, expected, ranks, limit):
             assert found[3] == pytest.approx(wanted[3], abs=limit)
 
 
-# At a width of 1100 the gradients fill several buckets.
+# At a width of 1100 the gradients fill several buckets, which MPI sums in shares.
 @pytest.mark.parametrize(
     ("style", "width", "sizes"),
     [
         ("plain", 8, [2, 3]),
-        ("plain", 1100, [2]),
+        ("plain", 1100, [2, 3]),
         *[(style, 8, [3]) for style in ("sliced", "twice", "two", "own")],
     ],
 )

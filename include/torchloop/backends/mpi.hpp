@@ -2,10 +2,12 @@
 
 #include <mpi.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <map>
 #include <memory>
 #include <thread>
 #include <torchloop/backends/join_options.hpp>
@@ -99,13 +101,18 @@ class MpiEngine final : public Engine {
     check_mpi(MPI_Comm_idup(communicator, &communicator_, &request));
     wait_for(request);
     MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
+    check_mpi(MPI_Comm_rank(communicator_, &rank_));
+    check_mpi(MPI_Comm_size(communicator_, &size_));
   }
 
   ~MpiEngine() override {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
     if (unwinding || !flying_.empty()) MpiLifetime::in_doubt = true;
     // MPI may still write to these, and a collective cannot be cancelled.
-    for (auto& entry : flying_) entry.second.host.unsafeReleaseTensorImpl();
+    for (auto& [number, flight] : flying_) {
+      flight.host.unsafeReleaseTensorImpl();
+      flight.shares.unsafeReleaseTensorImpl();
+    }
     if (!unwinding && flying_.empty() && mpi_is_running()) MPI_Comm_free(&communicator_);
   }
 
@@ -120,29 +127,60 @@ class MpiEngine final : public Engine {
     // A copy of borrowed memory too, since after a timeout MPI would outlive the lender.
     const bool copied = !tensor.is_cpu() || !tensor.storage().resizable();
     flight.host = tensor.to(torch::kCPU, /*non_blocking=*/false, copied).view(-1);
-    const auto type = tensor.scalar_type() == torch::kByte    ? MPI_UINT8_T
-                      : tensor.scalar_type() == torch::kFloat ? MPI_FLOAT
-                                                              : MPI_DOUBLE;
-    constexpr std::int64_t most = std::int64_t{1} << 30;  // MPI counts in ints
-    for (std::int64_t first = 0; first < tensor.numel(); first += most) {
-      check_mpi(MPI_Iallreduce(
-          MPI_IN_PLACE, static_cast<char*>(flight.host.data_ptr()) + first * tensor.element_size(),
-          static_cast<int>(std::min(most, tensor.numel() - first)), type, MPI_SUM, communicator_,
-          &flight.requests.emplace_back()));
+    // Open MPI passes a whole tensor up and down a tree. It takes under half as long to give each
+    // process a share to add up, and to gather those sums.
+    const auto share = std::min(tensor.numel() / size_, most);
+    const bool shared = size_ > 1 && share >= least_share;
+    if (shared) start_sharing(flight, static_cast<int>(share));
+    for (auto first = shared ? share * size_ : 0; first < tensor.numel(); first += most) {
+      const auto piece = flight.host.slice(0, first, first + most);
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), static_cast<int>(piece.numel()),
+                               type_of(piece), MPI_SUM, communicator_,
+                               &flight.requests.emplace_back()));
     }
     return [this, number, tensor, copied] {
       auto& landing = flying_.at(number);
       for (auto& request : landing.requests) wait_for(request);
+      if (landing.shares.defined()) finish_sharing(landing);
       if (copied) tensor.view(-1).copy_(landing.host);
       flying_.erase(number);
     };
   }
 
  private:
+  static constexpr std::int64_t least_share = 1024;
+  static constexpr std::int64_t most = std::int64_t{1} << 30;  // MPI counts in ints
+
   struct Flight {
     torch::Tensor host;
+    /// This process's share of every process's tensor, a row for each.
+    torch::Tensor shares;
     std::vector<MPI_Request> requests;
   };
+
+  static MPI_Datatype type_of(const torch::Tensor& tensor) {
+    if (tensor.scalar_type() == torch::kByte) return MPI_UINT8_T;
+    return tensor.scalar_type() == torch::kFloat ? MPI_FLOAT : MPI_DOUBLE;
+  }
+
+  void start_sharing(Flight& flight, int share) {
+    const auto type = type_of(flight.host);
+    flight.shares = at::empty({size_, share}, flight.host.options());
+    check_mpi(MPI_Ialltoall(flight.host.data_ptr(), share, type, flight.shares.data_ptr(), share,
+                            type, communicator_, &flight.requests.emplace_back()));
+  }
+
+  void finish_sharing(Flight& flight) {
+    const auto share = flight.shares.size(1);
+    auto own = flight.host.narrow(0, rank_ * share, share);
+    for (int other = 0; other < size_; ++other) {
+      if (other != rank_) own.add_(flight.shares[other]);
+    }
+    auto& request = flight.requests.emplace_back();
+    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, flight.host.data_ptr(),
+                             static_cast<int>(share), type_of(own), communicator_, &request));
+    wait_for(request);
+  }
 
   void wait_for(MPI_Request& request) {
     if (completes(request, timeout_)) return;
@@ -152,6 +190,8 @@ class MpiEngine final : public Engine {
   }
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  int size_ = 1;
   std::chrono::duration<double> timeout_;
   std::map<std::int64_t, Flight> flying_;
   std::int64_t started_ = 0;

@@ -16,7 +16,7 @@ namespace torchloop::inline v1 {
 
 namespace detail {
 
-/// A transport between processes. All of them start the same sums in the same order.
+/// A transport between processes. All of them start and await the same sums in the same order.
 class Engine {
  public:
   using Wait = std::function<void()>;
