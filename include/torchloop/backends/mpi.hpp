@@ -108,12 +108,8 @@ class MpiEngine final : public Engine {
   ~MpiEngine() override {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
     if (unwinding || !flying_.empty()) MpiLifetime::in_doubt = true;
-    // MPI may still write to these, and a collective cannot be cancelled.
-    for (auto& [number, flight] : flying_) {
-      flight.host.unsafeReleaseTensorImpl();
-      flight.shares.unsafeReleaseTensorImpl();
-    }
-    if (!unwinding && flying_.empty() && mpi_is_running()) MPI_Comm_free(&communicator_);
+    if (!flying_.empty()) abandoned().push_back(std::move(flying_));
+    else if (!unwinding && mpi_is_running()) MPI_Comm_free(&communicator_);
   }
 
   MpiEngine(const MpiEngine&) = delete;
@@ -129,7 +125,7 @@ class MpiEngine final : public Engine {
     flight.host = tensor.to(torch::kCPU, /*non_blocking=*/false, copied).view(-1);
     // Open MPI passes a whole tensor up and down a tree. It takes under half as long to give each
     // process a share to add up, and to gather those sums.
-    const auto share = std::min(tensor.numel() / size_, most);
+    const auto share = std::min(tensor.numel(), most) / size_;
     const bool shared = size_ > 1 && share >= least_share;
     if (shared) start_sharing(flight, static_cast<int>(share));
     for (auto first = shared ? share * size_ : 0; first < tensor.numel(); first += most) {
@@ -153,10 +149,17 @@ class MpiEngine final : public Engine {
 
   struct Flight {
     torch::Tensor host;
-    /// This process's share of every process's tensor, a row for each.
+    /// This process's share of the others' tensors, a row for each rank.
     torch::Tensor shares;
+    std::vector<int> counts, starts;
     std::vector<MPI_Request> requests;
   };
+
+  /// Never freed: MPI may still write to them, and a collective cannot be cancelled.
+  static std::vector<std::map<std::int64_t, Flight>>& abandoned() {
+    static auto* const kept = new std::vector<std::map<std::int64_t, Flight>>;
+    return *kept;
+  }
 
   static MPI_Datatype type_of(const torch::Tensor& tensor) {
     if (tensor.scalar_type() == torch::kByte) return MPI_UINT8_T;
@@ -166,8 +169,13 @@ class MpiEngine final : public Engine {
   void start_sharing(Flight& flight, int share) {
     const auto type = type_of(flight.host);
     flight.shares = at::empty({size_, share}, flight.host.options());
-    check_mpi(MPI_Ialltoall(flight.host.data_ptr(), share, type, flight.shares.data_ptr(), share,
-                            type, communicator_, &flight.requests.emplace_back()));
+    for (int other = 0; other < size_; ++other) {
+      flight.counts.push_back(other == rank_ ? 0 : share);
+      flight.starts.push_back(other * share);
+    }
+    const int *counts = flight.counts.data(), *starts = flight.starts.data();
+    check_mpi(MPI_Ialltoallv(flight.host.data_ptr(), counts, starts, type, flight.shares.data_ptr(),
+                             counts, starts, type, communicator_, &flight.requests.emplace_back()));
   }
 
   void finish_sharing(Flight& flight) {
