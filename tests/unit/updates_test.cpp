@@ -155,6 +155,9 @@ TEST_CASE("auto_micro_batch finishes in a third of the memory, with the unsplit 
 }
 
 TEST_CASE("memory is flat between update 10,000 and update 100,000", "[slow]") {
+#ifdef __SANITIZE_ADDRESS__
+  SKIP("ASan holds on to freed memory");
+#endif
   const OneWeight one;
   tl::Trainer trainer(one.rt, one.step());
   std::vector<double> megabytes;
