@@ -66,6 +66,7 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
 struct LineReporter : benchmark::BenchmarkReporter {
   bool ReportContext(const Context&) override { return true; }
   void ReportRuns(const std::vector<Run>& runs) override {
+    answer["name"] = runs.front().run_name.function_name;
     answer["ms"] = runs.front().GetAdjustedRealTime();
     for (const auto& [name, counter] : runs.front().counters) answer[name] = counter.value;
   }

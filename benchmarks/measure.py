@@ -86,6 +86,8 @@ class Server:
         answer = self.read()
         # Otherwise OpenMP's idle threads would spin through another process's turn.
         self.process.send_signal(signal.SIGSTOP)
+        if answer["name"] != name:
+            sys.exit(f"{name} was asked for, and the answer is {answer}")
         return answer
 
     def forget(self) -> None:

@@ -166,7 +166,7 @@ def prepared(
     return work, lambda: compute(model, work.batch), start
 
 
-def measure(case: str) -> dict[str, float]:
+def measure(case: str) -> dict[str, float | str]:
     name, side, device = case.split("/")
     work, compute, start = prepared(name, side, device)
     work.model.load_state_dict(start)
@@ -199,7 +199,7 @@ def measure(case: str) -> dict[str, float]:
     if side == "ddp":
         loss = loss.detach() / 2
         torch.distributed.all_reduce(loss)
-    return {"ms": 1000 * (marks[1] - marks[0]) / steps, "result": loss.item()}
+    return {"name": case, "ms": 1000 * (marks[1] - marks[0]) / steps, "result": loss.item()}
 
 
 def main() -> None:
