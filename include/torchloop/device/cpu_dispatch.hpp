@@ -5,8 +5,8 @@
 namespace torchloop::inline v1::detail {
 
 /// The tuned kernels sit at the dispatcher's last stop before the device, so autograd, autocast
-/// and the user's code stay as they are. What they take goes by shape and never by a trial, so that
-/// a resumed run rounds as the first did.
+/// and the user's code stay as they are. What they take goes by shape and instruction set, never
+/// by a trial, so that a resumed run rounds as the first did.
 inline constexpr auto tuned_key = c10::DispatchKey::BackendSelect;
 
 /// The keys that lead on to LibTorch's own kernel.

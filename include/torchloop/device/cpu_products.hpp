@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/Version.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
@@ -43,9 +44,11 @@ class CpuProducts {
     if (columns == 1 && rows >= 1024 && left.numel() >= 1 << 18 && left.is_contiguous()) {
       return in_pieces(left, right, bias);
     }
-    const bool large =
-        rows == 1 ? right.numel() >= 1 << 18
-                  : std::min({rows, inner, columns}) >= 32 && left.numel() >= (1 << 24) / columns;
+    // With AVX2 alone, BLAS is the faster at a matrix times a matrix.
+    static const bool avx512 = at::get_cpu_capability() == "AVX512";
+    const bool large = rows == 1 ? right.numel() >= 1 << 18
+                                 : avx512 && std::min({rows, inner, columns}) >= 32 &&
+                                       left.numel() >= (1 << 24) / columns;
     // A left side that is not contiguous is copied, which only many columns make up for.
     const bool laid_out =
         (left.is_contiguous() || columns >= 256) && right.is_non_overlapping_and_dense();
