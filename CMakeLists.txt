@@ -16,7 +16,7 @@ if(PROJECT_IS_TOP_LEVEL)
   if(NOT cache_home)
     set(cache_home "$ENV{HOME}/.cache")
   endif()
-  file(REAL_PATH "${cache_home}/torchloop/default" default_prefix)
+  get_filename_component(default_prefix "${cache_home}/torchloop/default" REALPATH)
   list(PREPEND CMAKE_SYSTEM_PREFIX_PATH $ENV{CONDA_PREFIX} "${default_prefix}")
 endif()
 
