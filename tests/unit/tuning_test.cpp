@@ -25,9 +25,14 @@ TEST_CASE("the CPU cache reuses blocks, and stays under its limit when all shape
   CHECK(cache.idle_bytes() == 0);
 }
 
+void tune_every_kernel() {
+  tl::tune_cpu_kernels();
+  tl::detail::blas_has_slow_paths = true;
+}
+
 // Hidden from a run of all tests, since it cannot be undone; CTest runs each file by itself.
 TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tunes]") {
-  tl::tune_cpu_kernels();
+  tune_every_kernel();
   for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
     const auto length = [&](unsigned most) {
@@ -65,7 +70,7 @@ TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tun
 /// `operation`'s result and gradients in fp32, which is tuned, must equal those in double.
 void check_against_double(const Tensors& inputs,
                           const std::function<Tensor(const Tensors&)>& operation) {
-  tl::tune_cpu_kernels();
+  tune_every_kernel();
   const auto results = [&](torch::Dtype dtype) {
     Tensors given;
     for (const auto& input : inputs) given.push_back(input.to(dtype).detach().requires_grad_());
@@ -88,6 +93,19 @@ TEST_CASE("a tuned product with one column has every row", "[.][tunes]") {
   const Tensors inputs{torch::randn({1}), torch::randn({rows, inner}), torch::randn({1, inner})};
   check_against_double(inputs, [](const Tensors& x) { return x[0].addmm(x[1], x[2].t()); });
   check_against_double({inputs[1], inputs[2]}, [](const Tensors& x) { return x[0].mm(x[1].t()); });
+  check_against_double({inputs[1], torch::randn({inner, 1})},
+                       [](const Tensors& x) { return x[0].mm(x[1]); });
+}
+
+TEST_CASE("a large product is left to a BLAS that has no slow paths", "[.][tunes]") {
+  tl::tune_cpu_kernels();
+  tl::detail::blas_has_slow_paths = false;
+  torch::manual_seed(0);
+  const std::int64_t rows = GENERATE(1, 256), columns = 600;
+  const auto left = torch::randn({rows, 1000}), right = torch::randn({1000, columns});
+  auto stock = torch::empty({rows, columns});
+  torch::mm_out(stock, left, right);  // The form with an output is never tuned.
+  CHECK(left.mm(right).equal(stock));
 }
 
 TEST_CASE("tuned sums equal those in double", "[.][tunes]") {

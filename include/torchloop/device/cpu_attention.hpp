@@ -50,6 +50,7 @@ class CpuAttention {
 
   static bool pays(c10::DispatchKeySet keys, const at::Tensor& query, const at::Tensor& key,
                    const at::Tensor& value) {
+    if (!blas_has_slow_paths) return false;
     if (!tunable(keys, query, key, value) || query.dim() != 4 || key.dim() != 4) return false;
     const auto width = query.size(3);
     return width > 4 && width < fast_width && key.size(3) == width && value.size(-1) == width &&

@@ -2,11 +2,13 @@
 
 #include <torch/types.h>
 
+#include <torchloop/core/platform.hpp>
+
 namespace torchloop::inline v1::detail {
 
 /// The tuned kernels sit at the dispatcher's last stop before the device, so autograd, autocast
-/// and the user's code stay as they are. What they take goes by shape and instruction set, never
-/// by a trial, so that a resumed run rounds as the first did.
+/// and the user's code stay as they are. What they take goes by shape and processor, never by a
+/// trial, so that a resumed run rounds as the first did.
 inline constexpr auto tuned_key = c10::DispatchKey::BackendSelect;
 
 /// The keys that lead on to LibTorch's own kernel.
@@ -20,6 +22,10 @@ bool tunable(c10::DispatchKeySet keys, const Tensors&... tensors) {
   return onward(keys).highestPriorityTypeId() == c10::DispatchKey::CPU &&
          (... && (tensors.scalar_type() == at::kFloat));
 }
+
+/// MKL takes slow paths on AMD's processors; on Intel's, every way round them loses. A variable, so
+/// that tests reach both sides on any machine.
+inline bool blas_has_slow_paths = cpu_is_amd();
 
 /// Up to so many multiplications, setting one of LibTorch's kernels up takes longer than the work.
 inline constexpr std::int64_t small_work = 2048;

@@ -9,8 +9,8 @@
 namespace torchloop::inline v1 {
 
 /// From now on, and for the whole process, takes faster ways through some fp32 operations on the
-/// CPU: large and very small matrix products, very small sums, and attention with narrow heads.
-/// Results change by rounding only. Call it before other threads use LibTorch.
+/// CPU: very small matrix products and sums and, on AMD's processors, large products and attention
+/// with narrow heads. Results change by rounding only. Call it before other threads use LibTorch.
 inline void tune_cpu_kernels() {
   static const auto library = [] {
     torch::Library made(torch::Library::IMPL, "aten", detail::tuned_key, __FILE__, __LINE__);

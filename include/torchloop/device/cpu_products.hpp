@@ -38,7 +38,9 @@ class CpuProducts {
                            bias.scalar_type() != at::kFloat || !bias.is_contiguous())) {
       return {};
     }
-    if (left.numel() <= small_work / columns) return by_loop(left, right, bias);
+    const auto loop_work = blas_has_slow_paths ? small_work : small_work / 2;
+    if (left.numel() <= loop_work / columns) return by_loop(left, right, bias);
+    if (!blas_has_slow_paths) return {};
 
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     if (columns == 1 && rows >= 1024 && left.numel() >= 1 << 18 && left.is_contiguous()) {
@@ -79,7 +81,8 @@ class CpuProducts {
     const auto rows = left.size(0), inner = left.size(1), even = rows - rows % pieces;
     const auto result = at::empty({rows, 1}, left.options());
     auto most = result.slice(0, 0, even).view({pieces, 1, -1}), rest = result.slice(0, even);
-    at::bmm_out(most, column.t().expand({pieces, 1, inner}),
+    // A reshape, as the strides that `t()` can leave send BLAS down a path ten times as slow.
+    at::bmm_out(most, column.reshape({1, 1, inner}).expand({pieces, 1, inner}),
                 left.slice(0, 0, even).view({pieces, -1, inner}).mT());
     at::mm_out(rest, left.slice(0, even), column);
     return bias.defined() ? result.add_(bias) : result;
