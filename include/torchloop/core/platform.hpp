@@ -153,7 +153,7 @@ inline std::optional<std::size_t> terminal_columns() {
   return size.ws_col > 0 ? size.ws_col : 80;
 }
 
-inline bool cpu_is_amd() {
+inline bool cpu_is_amd() noexcept {
 #ifdef __x86_64__
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return __get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx;
