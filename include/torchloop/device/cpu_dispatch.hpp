@@ -23,8 +23,8 @@ bool tunable(c10::DispatchKeySet keys, const Tensors&... tensors) {
          (... && (tensors.scalar_type() == at::kFloat));
 }
 
-/// MKL takes slow paths on AMD's processors; on Intel's, every way round them loses. A variable, so
-/// that tests reach both sides on any machine.
+/// MKL takes slow paths on AMD's processors; on Intel's, going round it mostly loses. A variable,
+/// so that tests reach both sides on any machine.
 inline bool blas_has_slow_paths = cpu_is_amd();
 
 /// Up to so many multiplications, setting one of LibTorch's kernels up takes longer than the work.
