@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 UNITS = {
-    "tests": ["tests/unit/*.cpp", "tests/support/*.cpp"],
+    "tests": ["tests/unit/*.cpp", "tests/support/*.cpp", "tests/compat/*.cpp"],
     "programs": ["examples/**/*.cpp", "benchmarks/*.cpp", "tests/driver/*.cpp", "tests/fuzz/*.cpp"],
 }
 

@@ -15,6 +15,9 @@ file(CONFIGURE OUTPUT first_unit.cpp CONTENT
 add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/first_unit.cpp)
 torchloop_program(two_units)
 
+add_executable(release_0_1 compat/release_0_1.cpp)
+torchloop_program(release_0_1)
+
 add_library(test_support OBJECT support/main.cpp support/simulated.cpp)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
 torchloop_program(test_support Catch2::Catch2)
@@ -45,7 +48,8 @@ foreach(source IN LISTS python_tests)
                        ENVIRONMENT TORCHLOOP_BUILD=${PROJECT_BINARY_DIR})
 endforeach()
 # These keep both cores busy, and OpenMP and MPI crawl when they must share them.
-set_tests_properties(test_distributed test_examples test_interchange PROPERTIES PROCESSORS 2)
+set_tests_properties(test_distributed test_examples test_interchange test_release_0_1
+                     PROPERTIES PROCESSORS 2)
 
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp)
 torchloop_program(loader_tests test_support Catch2::Catch2)
