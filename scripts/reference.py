@@ -80,20 +80,27 @@ def describe(path: Path, comment: str, head: str, body: str) -> str:
     return text + "".join(["\n"] * bool(items) + [item + "\n" for item in items])
 
 
+def public_scope(text: str) -> str:
+    """The lines of a header that lie in `torchloop` and not in `detail`."""
+    open_namespaces: list[str] = []
+    lines = []
+    for line in text.partition("#if TORCHLOOP_DEFINITIONS")[0].splitlines():
+        if re.fullmatch(r"((inline )?namespace \w+ \{ ?)+", line):
+            open_namespaces += re.findall(r"namespace (\w+)", line)
+        elif closed := re.match(r"(\}+)  // namespace", line):
+            del open_namespaces[-len(closed[1]) :]
+        elif open_namespaces and "detail" not in open_namespaces:
+            lines.append(line)
+    return "\n".join(lines)
+
+
 def reference() -> str:
     parts = [
         "# Reference\n\nEvery public name of the namespace `torchloop`. `scripts/reference.py` makes this page from the headers.\n"
     ]
     for folder in FOLDERS:
         for path in sorted((ROOT / "include/torchloop" / folder).glob("*.hpp")):
-            scope = (
-                path.read_text()
-                .partition("namespace torchloop::inline v1 {\n")[2]
-                .rpartition("}")[0]
-            )
-            scope = re.sub(
-                r"namespace detail \{.*?\}  // namespace detail", "", scope, flags=re.DOTALL
-            )
+            scope = public_scope(path.read_text())
             found = [
                 describe(path, *parts)
                 for parts in statements(scope)

@@ -13,7 +13,7 @@
 #include <torchloop/backends/nccl.hpp>
 #endif
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -81,4 +81,4 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
 }
 #endif
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

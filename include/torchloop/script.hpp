@@ -6,7 +6,7 @@
 #include <memory>
 #include <torchloop/runtime/model.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// A TorchScript module as a `torch::nn::Module` that shares its weights and their names.
 /// `Runtime::model` makes one of a `torch::jit::Module`.
@@ -56,4 +56,4 @@ struct detail::Adopt<torch::jit::Module> {
   static constexpr bool possible = true;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

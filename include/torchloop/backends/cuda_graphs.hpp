@@ -10,7 +10,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 #ifdef TORCHLOOP_WITH_CUDA
 
@@ -89,4 +89,4 @@ inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
 
 #endif
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `join`.
 struct JoinOptions {
@@ -11,4 +11,4 @@ struct JoinOptions {
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -15,7 +15,7 @@
 #include <torchloop/device/group.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline void check_mpi(int code) {
   if (code == MPI_SUCCESS) return;
@@ -207,4 +207,4 @@ class MpiEngine final : public Engine {
   bool failed_ = false;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

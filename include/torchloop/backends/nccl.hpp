@@ -7,7 +7,7 @@
 #include <torchloop/backends/store.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Sums over NCCL, through c10d, whose watchdog ends a process that waits past the timeout.
 class NcclEngine final : public Engine {
@@ -73,4 +73,4 @@ class NcclEngine final : public Engine {
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Decides when a step is run, recorded or replayed. It knows nothing of any one kind of device.
 class Replayer {
@@ -164,4 +164,4 @@ class Captured {
   std::shared_ptr<Replayer> replayer_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

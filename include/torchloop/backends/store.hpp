@@ -9,7 +9,7 @@
 #include <torchloop/backends/join_options.hpp>
 #include <torchloop/device/group.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline std::chrono::milliseconds timeout_of(const JoinOptions& options) {
   return std::chrono::ceil<std::chrono::milliseconds>(options.timeout);
@@ -38,4 +38,4 @@ inline c10::intrusive_ptr<c10d::Store> open_store(const Place& place, const Join
       prefix, c10::make_intrusive<c10d::TCPStore>(address, settings));
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

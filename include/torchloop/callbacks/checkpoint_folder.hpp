@@ -9,7 +9,7 @@
 #include <torchloop/io/checkpoint_file.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A run's folder of checkpoints, locked for as long as this object lives.
 class CheckpointFolder {
@@ -104,4 +104,4 @@ class CheckpointFolder {
   File lock_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

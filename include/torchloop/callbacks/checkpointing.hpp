@@ -9,7 +9,7 @@
 #include <torchloop/callbacks/watch.hpp>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `Checkpointing`.
 struct CheckpointingOptions {
@@ -119,4 +119,4 @@ class Checkpointing : public detail::Watcher {
   bool improved_ = false;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

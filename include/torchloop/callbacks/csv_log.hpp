@@ -9,7 +9,7 @@
 #include <torchloop/train/callback.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Keeps the history in a CSV file, from rank 0: `epoch`, `updates` and a column for each metric.
 /// The file always mirrors this run's history, so a resumed run has each row once.
@@ -90,4 +90,4 @@ class CsvLog : public Callback {
   std::size_t written_ = 0;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

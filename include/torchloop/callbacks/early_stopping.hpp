@@ -4,7 +4,7 @@
 #include <string>
 #include <torchloop/callbacks/watch.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `EarlyStopping`.
 struct EarlyStoppingOptions {
@@ -72,4 +72,4 @@ class EarlyStopping : public detail::Watcher {
   State weights_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

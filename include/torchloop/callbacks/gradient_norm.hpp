@@ -5,7 +5,7 @@
 #include <torchloop/train/callback.hpp>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Reports the 2-norm of an optimizer's gradients, before `clip_norm`, with no wait for the device.
 class GradientNorm : public Callback {
@@ -29,4 +29,4 @@ class GradientNorm : public Callback {
   std::int64_t seen_ = 0;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -6,7 +6,7 @@
 #include <torchloop/callbacks/progress.hpp>
 #include <torchloop/train/callback.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Where the wall time of a `fit` went, in seconds.
 struct Timings {
@@ -56,4 +56,4 @@ class Profile : public Callback {
   Timings timings_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

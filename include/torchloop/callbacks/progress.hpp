@@ -9,7 +9,7 @@
 #include <torchloop/train/callback.hpp>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `Progress`.
 struct ProgressOptions {
@@ -160,4 +160,4 @@ class Progress : public Callback {
   bool drawn_ = false;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -4,7 +4,7 @@
 #include <string>
 #include <torchloop/callbacks/watch.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `ReduceOnPlateau`.
 struct PlateauOptions {
@@ -46,4 +46,4 @@ class ReduceOnPlateau : public detail::Watcher {
   PlateauOptions options_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -5,7 +5,7 @@
 #include <string>
 #include <torchloop/train/callback.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `StopOnNonFinite`.
 struct NonFiniteOptions {
@@ -82,4 +82,4 @@ class StopOnNonFinite : public Callback {
   torch::Tensor unread_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

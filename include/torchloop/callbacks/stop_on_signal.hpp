@@ -4,7 +4,7 @@
 #include <torchloop/core/platform.hpp>
 #include <torchloop/train/callback.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// During `fit`, SIGINT, SIGTERM and SIGUSR1 finish the update, save, and return from `fit`. A
 /// second SIGINT ends the process. The earlier handlers come back afterwards.
@@ -26,4 +26,4 @@ class StopOnSignal : public Callback {
   std::shared_ptr<detail::SignalTrap> trap_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

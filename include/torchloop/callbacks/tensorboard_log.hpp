@@ -5,7 +5,7 @@
 #include <torchloop/io/event_file.hpp>
 #include <torchloop/train/callback.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Writes the history as TensorBoard scalars, from rank 0, with the update count as the step.
 class TensorBoardLog : public Callback {
@@ -44,4 +44,4 @@ class TensorBoardLog : public Callback {
   std::size_t written_ = 0;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <torchloop/train/callback.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Stops, and so saves, at the first update after a time. Each call of `fit` gets the whole time.
 class TimeLimit : public Callback {
@@ -24,4 +24,4 @@ class TimeLimit : public Callback {
   detail::Clock::time_point start_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

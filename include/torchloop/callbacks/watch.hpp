@@ -6,7 +6,7 @@
 #include <string>
 #include <torchloop/train/callback.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Which way a watched metric should go.
 enum class Goal : std::uint8_t {
@@ -75,4 +75,4 @@ class Watcher : public Callback {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

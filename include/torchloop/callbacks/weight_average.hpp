@@ -4,7 +4,7 @@
 #include <torchloop/train/callback.hpp>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `WeightAverage`.
 struct WeightAverageOptions {
@@ -99,4 +99,4 @@ class WeightAverage : public Callback {
   int depth_ = 0;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Lets one part of the library reach the state behind another's handle.
 struct Access {
@@ -22,4 +22,4 @@ struct Access {
   }
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// The default batch.
 struct Batch {
@@ -95,4 +95,4 @@ void for_each_tensor(T& value, const Visit& visit) {
 template <class T>
 concept BatchLike = detail::holds_tensors<T>();
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -5,7 +5,7 @@
 #include <torchloop/core/failure.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 template <BatchLike B, class Function>
 B map_tensors(B batch, const Function& function) {
@@ -107,4 +107,4 @@ To convert_batch(From batch) {
   else return with_slots(To{}, slots_of(batch));
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

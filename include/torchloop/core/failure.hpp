@@ -4,7 +4,7 @@
 
 #include <stdexcept>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// A fault that torchloop detected. What LibTorch or user code throws passes unchanged.
 class Failure : public std::runtime_error {
@@ -28,4 +28,4 @@ void require(bool condition, const Parts&... parts) {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

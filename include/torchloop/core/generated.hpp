@@ -8,7 +8,7 @@
 #include <torchloop/core/failure.hpp>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// One pass over some data: each call gives the next item, and nothing after the last.
 template <class T>
@@ -59,4 +59,4 @@ class Generated {
   std::function<Next<T>()> start_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -6,7 +6,7 @@
 #include <concepts>
 #include <type_traits>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 template <class T>
 concept LvalueReference = std::is_lvalue_reference_v<T>;
@@ -36,4 +36,4 @@ concept ModuleLike = std::derived_from<Pointee<T>, torch::nn::Module>;
 template <class T>
 concept OptimizerLike = std::derived_from<Pointee<T>, torch::optim::Optimizer>;
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

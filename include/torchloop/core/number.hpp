@@ -7,7 +7,7 @@
 #include <string_view>
 #include <torchloop/core/failure.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A number given as such or as a tensor of one element, which may be on an accelerator.
 class Number {
@@ -56,4 +56,4 @@ void require_positive(std::string_view operation, std::string_view name, T value
   require(value > 0, operation, ": ", name, " must be positive, got ", value);
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

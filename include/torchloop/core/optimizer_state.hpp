@@ -14,7 +14,7 @@
 #include <typeinfo>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What torchloop's optimizers keep for one parameter.
 struct FusedState : torch::optim::OptimizerCloneableParamState<FusedState> {
@@ -77,4 +77,4 @@ inline void for_each_state_tensor(torch::optim::OptimizerParamState& state,
   for (const auto& field : fields_of(state).tensors) for_each_tensor(*field.second, visit);
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -26,7 +26,7 @@
 
 // Every call to the operating system or the processor is in this file.
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 class File {
  public:
@@ -179,4 +179,4 @@ inline EmulatedFloats cpu_emulated_floats() {
 #endif
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -129,4 +129,4 @@ inline State host_copy(const State& state) {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// The library's version, as "major.minor.patch".
 inline constexpr std::string_view version = "0.1.0";
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

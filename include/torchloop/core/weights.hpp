@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 using NamedTensors = std::vector<std::pair<std::string, torch::Tensor>>;
 
@@ -42,4 +42,4 @@ inline void overwrite(const torch::Tensor& tensor, const torch::Tensor& values) 
   tensor.detach().copy_(values.detach());
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

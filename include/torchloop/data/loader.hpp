@@ -13,7 +13,7 @@
 #include <torchloop/data/tensors.hpp>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of a `Loader`.
 struct LoaderOptions {
@@ -172,4 +172,4 @@ class Loader {
   std::shared_ptr<detail::LoaderState<Source>> state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -8,7 +8,7 @@
 #include <torchloop/device/random.hpp>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A permutation that is the same with every LibTorch and standard library, which neither
 /// `randperm` nor `std::shuffle` promises.
@@ -33,4 +33,4 @@ struct EpochOrder {
   }
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 struct Shard {
   std::int64_t rank = 0;
@@ -45,4 +45,4 @@ Next<B> batches_of(Next<Portion<B>> next) {
   };
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

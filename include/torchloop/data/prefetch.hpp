@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Computes `make(0)` to `make(count - 1)` on threads, two a worker ahead at most, and hands the
 /// results over in order. An exception arrives in its item's place.
@@ -67,4 +67,4 @@ class Prefetcher {
   std::vector<std::jthread> threads_;  // last, so that they are joined first
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

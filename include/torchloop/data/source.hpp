@@ -9,7 +9,7 @@
 #include <torchloop/data/order.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -64,4 +64,4 @@ struct SampleRows {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -4,7 +4,7 @@
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/data/order.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 template <class B>
@@ -79,4 +79,4 @@ struct TensorRows {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Device work that was recorded once. A replay reads and writes the same addresses.
 class Graph {
@@ -27,4 +27,4 @@ class Capturer {
 /// Gives a device's capturer, or null where the device cannot capture.
 using FindCapturer = std::function<std::shared_ptr<Capturer>(c10::Device)>;
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -5,7 +5,7 @@
 #include <torchloop/device/cpu_dispatch.hpp>
 #include <tuple>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Attention with narrow heads, on which BLAS takes a slow path. Zeros that widen the heads change
 /// no score, and are cut off again.
@@ -71,4 +71,4 @@ class CpuAttention {
   }
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

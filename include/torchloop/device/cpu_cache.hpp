@@ -11,7 +11,7 @@
 #include <torchloop/core/failure.hpp>
 #include <unordered_map>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `cache_cpu_memory`.
 struct CpuCacheOptions {
@@ -138,4 +138,4 @@ inline void cache_cpu_memory(const CpuCacheOptions& options = {}) {
   detail::CpuCache::instance().set_limit(static_cast<std::size_t>(options.limit));
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

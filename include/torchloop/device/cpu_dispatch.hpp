@@ -4,7 +4,7 @@
 
 #include <torchloop/core/platform.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// The tuned kernels sit at the dispatcher's last stop before the device, so autograd, autocast
 /// and the user's code stay as they are. What they take goes by shape and processor, never by a
@@ -30,4 +30,4 @@ inline bool blas_has_slow_paths = cpu_is_amd();
 /// Up to so many multiplications, setting one of LibTorch's kernels up takes longer than the work.
 inline constexpr std::int64_t small_work = 2048;
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -6,7 +6,7 @@
 #include <torchloop/device/cpu_products.hpp>
 #include <torchloop/device/cpu_sums.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// From now on, and for the whole process, takes faster ways through some fp32 operations on the
 /// CPU: very small matrix products and sums and, on AMD's processors, large products and attention
@@ -26,4 +26,4 @@ inline void tune_cpu_kernels() {
   }();
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -8,7 +8,7 @@
 #include <optional>
 #include <torchloop/device/cpu_dispatch.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Takes the CPU products that LibTorch's BLAS is slow at.
 class CpuProducts {
@@ -104,4 +104,4 @@ class CpuProducts {
   }
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

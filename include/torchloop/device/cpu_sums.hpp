@@ -6,7 +6,7 @@
 #include <optional>
 #include <torchloop/device/cpu_dispatch.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Plain loops for the reductions in every step of a small model: its loss, and its biases'
 /// gradients.
@@ -53,4 +53,4 @@ struct CpuSums {
   }
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -11,7 +11,7 @@
 #include <torchloop/core/failure.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// The devices that this process can use: the CPU, then each accelerator.
 inline std::vector<torch::Device> devices() {
@@ -108,4 +108,4 @@ inline c10::OperatorHandle find_operation(const char* name) {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -12,7 +12,7 @@
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/failure.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -95,4 +95,4 @@ class Group {
 /// A group of one, for a process that a launcher started among others and that trains by itself.
 inline Group alone() { return detail::Access::make<Group>(detail::GroupState{}); }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -8,7 +8,7 @@
 #include <torchloop/device/placement.hpp>
 #include <tuple>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// For one scope, makes a device current and moves modules, optimizers and batches to it, with
 /// their gradients and state. The objects must outlive the guard.
@@ -82,4 +82,4 @@ class [[nodiscard]] DeviceGuard {
   bool moved_ = true;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A tensor that can be moved. Gradients and optimizer state have their parameter as `owner`.
 struct Movable {
@@ -116,4 +116,4 @@ void move_to(torch::Device device, T& object) {
   settle(object);
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -7,7 +7,7 @@
 #include <torchloop/core/platform.hpp>
 #include <torchloop/device/devices.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// The type that models compute in. Weights, gradients and updates keep the model's own type.
 enum class Precision : std::uint8_t { fp32, bf16, fp16 };
@@ -91,4 +91,4 @@ inline bool is_emulated(torch::Device device, Precision precision) {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

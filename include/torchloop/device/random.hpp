@@ -7,7 +7,7 @@
 #include <mutex>
 #include <torchloop/core/state.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Derives an unrelated seed from a seed and a number, with SplitMix64's mixing function.
 inline std::uint64_t derive_seed(std::uint64_t seed, std::int64_t number) {
@@ -55,4 +55,4 @@ inline void fork_random_state(torch::Device device, std::int64_t rank) {
   });
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

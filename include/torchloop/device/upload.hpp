@@ -9,7 +9,7 @@
 #include <torchloop/device/devices.hpp>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 template <BatchLike B>
 B to_device(B batch, torch::Device device) {
@@ -99,4 +99,4 @@ Next<B> on_device(Next<B> source, torch::Device device) {
   };
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

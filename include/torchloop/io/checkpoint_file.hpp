@@ -5,7 +5,7 @@
 #include <torchloop/io/crc.hpp>
 #include <torchloop/io/safetensors.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline constexpr std::string_view checkpoint_version = "1";
 
@@ -80,4 +80,4 @@ inline State read_checkpoint(const std::filesystem::path& path) {
   return state;
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

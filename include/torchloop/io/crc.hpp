@@ -5,7 +5,7 @@
 #include <string_view>
 #include <torchloop/core/platform.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// CRC-32C. `crc` is the value of what came before.
 inline std::uint32_t crc32c(std::string_view bytes, std::uint32_t crc = 0) {
@@ -26,4 +26,4 @@ inline std::uint32_t crc32c(std::string_view bytes, std::uint32_t crc = 0) {
   return ~crc;
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -7,7 +7,7 @@
 #include <torchloop/io/crc.hpp>
 #include <torchloop/io/files.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Writes TensorBoard's events: protocol buffers, each framed by its length and two checksums.
 class EventFile {
@@ -62,4 +62,4 @@ class EventFile {
   File file_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

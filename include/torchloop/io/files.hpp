@@ -10,7 +10,7 @@
 #include <string_view>
 #include <torchloop/core/platform.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 static_assert(std::endian::native == std::endian::little, "the file formats are little-endian");
 
@@ -83,4 +83,4 @@ inline void write_atomically(const std::filesystem::path& path,
   File::to_read(target.parent_path()).sync();
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -10,7 +10,7 @@
 #include <torchloop/io/stored.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Copies that are known to fit, and that have not been made yet.
 struct Assignments {
@@ -115,4 +115,4 @@ inline Assignments match_weights(const NamedTensors& weights, const std::vector<
        prefix_hint(missing, unexpected));
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A pickled value as mere data. A call is noted, with its function and arguments, and never made.
 struct Pickled {
@@ -238,4 +238,4 @@ class PickleReader {
   std::unordered_map<std::size_t, Pickled*> memo_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -10,7 +10,7 @@
 #include <torchloop/io/stored.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// The zip archive that `torch.save` writes.
 class PtArchive {
@@ -162,4 +162,4 @@ inline std::vector<Stored> open_pt(const Bytes& file) {
   }
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -10,7 +10,7 @@
 #include <torchloop/io/stored.hpp>
 #include <unordered_map>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// The pickle, in protocol 2, of the call that rebuilds a contiguous tensor from a record.
 inline std::string pickled_entry(const std::string& name, const torch::Tensor& tensor,
@@ -78,4 +78,4 @@ inline void write_pt(const NamedTensors& tensors, const File& file) {
   if (error) std::rethrow_exception(error);
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 using Metadata = std::map<std::string, std::string>;
 
@@ -198,4 +198,4 @@ inline std::vector<Stored> open_shards(const std::filesystem::path& path) {
   return tensors;
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

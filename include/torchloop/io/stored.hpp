@@ -12,7 +12,7 @@
 #include <torchloop/core/failure.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline constexpr std::uint64_t largest_header = 100'000'000;
 inline constexpr std::size_t most_dimensions = 64;
@@ -86,4 +86,4 @@ inline torch::Tensor as_stored(const torch::Tensor& tensor) {
   return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous();
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

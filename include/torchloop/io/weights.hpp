@@ -11,7 +11,7 @@
 #include <torchloop/io/safetensors.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `load_weights`.
 struct LoadOptions {
@@ -100,4 +100,4 @@ void copy_weights(const From& from, const To& to) {
       .run();
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

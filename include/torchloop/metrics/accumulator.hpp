@@ -6,7 +6,7 @@
 #include <torchloop/core/access.hpp>
 #include <torchloop/metrics/sum.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// `N` running sums of numbers and tensors. `add` keeps no graph and never waits for a device.
 template <std::size_t N>
@@ -47,4 +47,4 @@ class Accumulator {
   std::array<detail::Sum, N> state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

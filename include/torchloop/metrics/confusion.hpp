@@ -5,7 +5,7 @@
 #include <torchloop/core/state.hpp>
 #include <torchloop/metrics/functions.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Counts each pair of true and predicted class, on the device. Only reading waits for it.
 class ConfusionMatrix {
@@ -66,4 +66,4 @@ class ConfusionMatrix {
   torch::Tensor state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -7,7 +7,7 @@
 #include <torchloop/metrics/squared_error.hpp>
 #include <utility>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -120,4 +120,4 @@ detail::Named<Function> named(std::string name, Function function) {
   return {std::move(name), std::move(function)};
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -7,7 +7,7 @@
 #include <torchloop/metrics/sum.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -104,4 +104,4 @@ class Means {
   detail::Tally state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

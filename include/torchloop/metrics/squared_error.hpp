@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/types.h>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// The mean squared error in half of LibTorch's passes over memory: the backward pass only scales
 /// the difference that the forward pass made.
@@ -32,4 +32,4 @@ struct SquaredError : torch::autograd::Function<SquaredError> {
   }
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

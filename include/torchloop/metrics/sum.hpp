@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A running sum. Integers stay exact, and what is on an accelerator stays there until it is read.
 /// Tensors are replaced and never written to, so a copy is a snapshot.
@@ -81,4 +81,4 @@ class Sum {
   torch::Tensor device_real_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -145,4 +145,4 @@ class AdamW final : public detail::AdamFamily<AdamWOptions, true> {
   using AdamFamily::AdamFamily;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

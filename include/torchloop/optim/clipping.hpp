@@ -5,7 +5,7 @@
 #include <limits>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Clips by value and then by norm, with no wait for the device.
 struct Clipping {
@@ -30,4 +30,4 @@ struct Clipping {
   bool measure = false;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -11,7 +11,7 @@
 #include <torchloop/device/devices.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 using Tensors = std::vector<torch::Tensor>;
 
@@ -201,4 +201,4 @@ class FusedOptimizer : public torch::optim::Optimizer {
   c10::OperatorHandle kernel_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -11,7 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline Tensors trainable_parameters(const torch::optim::Optimizer& optimizer) {
   Tensors parameters;
@@ -236,4 +236,4 @@ class WeightedGradients {
   bool pending_ = false;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

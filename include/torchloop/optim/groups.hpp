@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// What a parameter group does differently. All else is as the optimizer's options say.
 struct ParameterGroupOptions {
@@ -105,4 +105,4 @@ std::shared_ptr<T> make_optimizer(const Trained& trained, const Options& options
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

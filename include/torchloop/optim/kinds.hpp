@@ -8,7 +8,7 @@
 
 // What torchloop knows of each class of optimizer.
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A class's name as users write it, which is also its name in a checkpoint.
 inline std::string class_name(const std::type_info& type) {
@@ -55,4 +55,4 @@ inline std::vector<double> fixed_options_of(const torch::optim::OptimizerOptions
   return {};
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

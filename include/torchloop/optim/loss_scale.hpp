@@ -6,7 +6,7 @@
 #include <torchloop/core/state.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Keeps fp16 gradients in range, with the constants of PyTorch's `GradScaler`.
 class LossScale {
@@ -52,4 +52,4 @@ class LossScale {
   int overflows_in_a_row_ = 0;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -7,7 +7,7 @@
 #include <torchloop/optim/schedule.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Sets each group's learning rate to its base rate times the schedule and the scale.
 struct Rates {
@@ -60,4 +60,4 @@ struct Rates {
   std::vector<double> initial, base, applied;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -7,7 +7,7 @@
 #include <numbers>
 #include <torchloop/core/number.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Maps the number of updates taken so far to a factor on each group's learning rate.
 using Schedule = std::function<double(std::int64_t)>;
@@ -116,4 +116,4 @@ inline Schedule warmup(std::int64_t updates, Schedule after = constant()) {
   };
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -3,7 +3,7 @@
 #include <torchloop/optim/fused.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `SGD`, with PyTorch's meanings and defaults.
 struct SGDOptions {
@@ -75,4 +75,4 @@ class SGD final : public detail::FusedOptimizer {
   }
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

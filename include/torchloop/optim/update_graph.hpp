@@ -8,7 +8,7 @@
 #include <torchloop/optim/fused.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Clips and updates as a recorded graph, for as long as all that it would record stays the same.
 class UpdateGraph {
@@ -65,4 +65,4 @@ class UpdateGraph {
   torch::Tensor norm_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -7,7 +7,7 @@
 #include <torchloop/runtime/site.hpp>
 #include <type_traits>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 template <class T>
 concept Iterable = requires(T& range) { std::begin(range) != std::end(range); };
@@ -131,4 +131,4 @@ auto open_batches(const std::shared_ptr<Site>& site, Data& data) {
       });
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

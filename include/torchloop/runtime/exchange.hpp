@@ -4,7 +4,7 @@
 #include <torchloop/runtime/peers.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Adds up one optimizer's gradients over all processes, in flat buckets. A bucket can leave
 /// while the backward pass still runs. Every process sends the same buckets in the same order,
@@ -172,4 +172,4 @@ class Exchange {
   bool taken_ = false;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -7,7 +7,7 @@
 #include <torchloop/runtime/site.hpp>
 #include <type_traits>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `Runtime::model`.
 struct ModelOptions {
@@ -104,4 +104,4 @@ class Model {
   ModelOptions options_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -6,7 +6,7 @@
 #include <torchloop/core/access.hpp>
 #include <torchloop/runtime/updater.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `Optimizer::backward` and `Step::minimize`.
 struct BackwardOptions {
@@ -77,4 +77,4 @@ class Optimizer {
   std::shared_ptr<detail::Updater> state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

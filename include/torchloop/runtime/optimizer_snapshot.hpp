@@ -7,7 +7,7 @@
 #include <torchloop/runtime/updater.hpp>
 #include <unordered_map>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// An optimizer's parameters under their names in the models. One of no model is "#" and a number.
 inline NamedTensors named_parameters_of(const Updater& updater) {
@@ -110,4 +110,4 @@ inline std::function<void()> prepare_optimizer(Updater& updater, const State& sa
   };
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

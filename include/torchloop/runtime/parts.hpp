@@ -8,7 +8,7 @@
 #include <unordered_set>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What a trainer puts into a checkpoint.
 struct TrainerState {
@@ -114,4 +114,4 @@ struct Parts {
   std::map<std::size_t, TrainerState> unclaimed{};
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

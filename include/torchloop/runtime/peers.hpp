@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What the processes of a group do together, all built on the engine's one sum. Every process
 /// makes the same calls in the same order. In a group of one they cost nothing.
@@ -138,4 +138,4 @@ class Peers {
   std::shared_ptr<Engine> engine_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -19,7 +19,7 @@
 #include <torchloop/runtime/set_up.hpp>
 #include <torchloop/runtime/snapshot.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// A device, a precision and a group of processes, with the models and optimizers that train
 /// there. Copies share all of it.
@@ -174,4 +174,4 @@ class Runtime {
   std::shared_ptr<detail::Parts> state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

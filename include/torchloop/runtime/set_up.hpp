@@ -10,7 +10,7 @@
 #include <torchloop/device/group.hpp>
 #include <torchloop/runtime/parts.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of a `Runtime`.
 struct RuntimeOptions {
@@ -75,4 +75,4 @@ inline std::string describe(const Parts& parts) {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -11,7 +11,7 @@
 #include <torchloop/runtime/peers.hpp>
 #include <vector>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Where training happens, and on which models. A runtime shares it with its handles.
 struct Site {
@@ -117,4 +117,4 @@ class SavedBuffers {
   std::vector<std::pair<torch::Tensor, torch::Tensor>> saved_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

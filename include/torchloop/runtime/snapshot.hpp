@@ -11,7 +11,7 @@
 
 // Turns a runtime's parts into the named tensors of a checkpoint, and back.
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// All processes call this, and each gets the whole.
 inline State snapshot(const Parts& parts) {
@@ -181,4 +181,4 @@ inline void load_checkpoint(Parts& parts, const std::filesystem::path& path) {
   Restorer(parts, state, /*whole=*/false).run();
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

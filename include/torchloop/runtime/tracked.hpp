@@ -11,7 +11,7 @@
 #include <torchloop/io/matching.hpp>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A user's object in a checkpoint.
 struct Tracked {
@@ -101,4 +101,4 @@ Tracked track(std::string name, const std::shared_ptr<T>& object) {
           [object](const State& state) { load_value(*object, state); }};
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -13,7 +13,7 @@
 #include <torchloop/runtime/exchange.hpp>
 #include <torchloop/runtime/site.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// An optimizer with all that stands between a loss and its update.
 class Updater {
@@ -187,4 +187,4 @@ class Updater {
   UpdateGraph graph_;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

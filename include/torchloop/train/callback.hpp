@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Extends `fit`. Override the hooks you need, with `override`. Every process runs them.
 class Callback {
@@ -117,4 +117,4 @@ class Callbacks {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -10,7 +10,7 @@
 
 // Hides the user's batch and data types from the loop, which is therefore no template.
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// How far an epoch has come.
 struct Position {
@@ -80,4 +80,4 @@ Feed feed_of(const Site& site, const StepFunction<B>& function, Data& data) {
   return feed;
 }
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -6,7 +6,7 @@
 #include <torchloop/train/trainer.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `find_lr`.
 struct FindLrOptions {
@@ -102,4 +102,4 @@ LrRange find_lr(Trainer<B>& trainer, const Optimizer& optimizer, Data&& data,
                          detail::Access::feed(trainer, data), options);
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

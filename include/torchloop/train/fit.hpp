@@ -4,7 +4,7 @@
 #include <torchloop/train/passes.hpp>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline void check(const FitOptions& options, bool validates) {
   require_positive("fit", "accumulate", options.accumulate);
@@ -146,4 +146,4 @@ class Fit {
   bool overtaken_ = false;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

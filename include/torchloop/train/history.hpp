@@ -8,7 +8,7 @@
 #include <torchloop/metrics/means.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// One value of one metric.
 struct Record {
@@ -112,4 +112,4 @@ class History {
   detail::Records state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

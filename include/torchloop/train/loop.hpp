@@ -2,7 +2,7 @@
 
 #include <torchloop/train/fit.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// The loop: the same for one device and many, and for every kind of data.
 class Loop : public Fit {
@@ -97,4 +97,4 @@ class Loop : public Fit {
   std::int64_t open_batches_ = 0;  // since the last update
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

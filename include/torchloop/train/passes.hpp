@@ -4,7 +4,7 @@
 
 // The pieces of the loop that also run outside `fit`.
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `Trainer::evaluate`.
 struct EvaluateOptions {
@@ -84,4 +84,4 @@ inline Means single_step(Training& training, const Work& work) {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -49,4 +49,4 @@ auto predict(const Runtime& runtime, Function net, Data&& data) {
   return detail::join_batches(std::move(outputs), [](const auto& parts) { return at::cat(parts); });
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

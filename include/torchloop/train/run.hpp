@@ -9,7 +9,7 @@
 #include <torchloop/train/history.hpp>
 #include <torchloop/train/stopwatch.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Options of `Trainer::fit`.
 struct FitOptions {
@@ -140,4 +140,4 @@ class Run {
   detail::RunState state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

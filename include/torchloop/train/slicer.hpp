@@ -9,7 +9,7 @@
 #include <torchloop/train/feed.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// For `micro_batch`: starts with whole batches, and halves the slices whenever the device runs
 /// out of memory.
@@ -107,4 +107,4 @@ class Slicer {
 
 }  // namespace detail
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

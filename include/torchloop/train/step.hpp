@@ -10,7 +10,7 @@
 #include <torchloop/runtime/parts.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -102,4 +102,4 @@ class Step {
   detail::StepState state_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

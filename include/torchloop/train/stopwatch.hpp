@@ -7,7 +7,7 @@
 #include <torchloop/device/devices.hpp>
 #include <utility>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 using Clock = std::chrono::steady_clock;
 
@@ -47,4 +47,4 @@ class Stopwatch {
   std::array<double, 5> seconds_{};
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail

@@ -9,7 +9,7 @@
 #include <torchloop/core/weights.hpp>
 #include <vector>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -94,4 +94,4 @@ std::string summary(const Module& model) {
   return detail::summary_of(detail::pointee(model));
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -6,7 +6,7 @@
 #include <torchloop/runtime/model.hpp>
 #include <torchloop/train/step.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
@@ -39,4 +39,4 @@ auto supervised(Model<Module> net, Optimizer optimizer, Loss loss, Metrics... me
   };
 }
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

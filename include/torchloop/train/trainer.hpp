@@ -4,7 +4,7 @@
 #include <memory>
 #include <torchloop/train/loop.hpp>
 
-namespace torchloop::inline v1 {
+namespace torchloop { inline namespace v1 {
 
 /// Runs a step function `void(Step&, B)` over data, for training and for evaluation.
 template <class B = Batch>
@@ -118,4 +118,4 @@ class Trainer {
   std::shared_ptr<detail::Loop> driven_;
 };
 
-}  // namespace torchloop::inline v1
+}}  // namespace torchloop::v1

@@ -3,7 +3,7 @@
 #include <torchloop/train/callback.hpp>
 #include <torchloop/train/slicer.hpp>
 
-namespace torchloop::inline v1::detail {
+namespace torchloop { inline namespace v1 { namespace detail {
 
 /// All that a trainer keeps between calls, and its part of a checkpoint.
 struct Training final : Resumable {
@@ -82,4 +82,4 @@ struct Training final : Resumable {
   bool fitting = false;
 };
 
-}  // namespace torchloop::inline v1::detail
+}}}  // namespace torchloop::v1::detail
