@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
-#include <torchloop/device/group.hpp>
+#include <torchloop/distributed/group.hpp>
 #include <vector>
 
 namespace bench {

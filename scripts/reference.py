@@ -18,6 +18,8 @@ FOLDERS = [
     "metrics",
     "io",
     "device",
+    "cpu",
+    "distributed",
     "core",
     ".",
     "backends",

@@ -3,7 +3,7 @@
 #include <memory>
 #include <torchloop/backends/join_options.hpp>
 #include <torchloop/core/number.hpp>
-#include <torchloop/device/group.hpp>
+#include <torchloop/distributed/group.hpp>
 
 // The CMake target torchloop::distributed defines these for the engines that it finds.
 #ifdef TORCHLOOP_WITH_MPI

@@ -16,8 +16,8 @@
 #include <torchloop/callbacks/time_limit.hpp>
 #include <torchloop/callbacks/weight_average.hpp>
 #include <torchloop/core/version.hpp>
-#include <torchloop/device/cpu_cache.hpp>
-#include <torchloop/device/cpu_kernels.hpp>
+#include <torchloop/cpu/cache.hpp>
+#include <torchloop/cpu/kernels.hpp>
 #include <torchloop/device_guard.hpp>
 #include <torchloop/io/weights.hpp>
 #include <torchloop/train/find_lr.hpp>

@@ -11,7 +11,8 @@ LIBRARY = ROOT / "include/torchloop"
 LAYERS = [
     ["core"],
     ["device"],
-    ["data", "metrics", "optim", "io"],
+    ["cpu", "data", "metrics", "optim", "io"],
+    ["distributed"],
     ["runtime"],
     ["train"],
     ["callbacks"],
@@ -23,6 +24,11 @@ PRELUDE = "#include <torchloop/torchloop.hpp>\nnamespace tl = torchloop;\nusing 
 
 def includes(path):
     return re.findall(r'#include [<"](.*)[>"]', path.read_text())
+
+
+def only_forwards(path):
+    """Whether this is the old name of a header that has moved."""
+    return len(path.read_text().splitlines()) == 1
 
 
 def compile_text(folder, text, precompiled=True, status=0):
@@ -41,7 +47,7 @@ def compile_text(folder, text, precompiled=True, status=0):
 
 
 def test_each_folder_includes_only_from_the_rows_above_it():
-    headers = list(LIBRARY.glob("*/*.hpp"))
+    headers = [path for path in LIBRARY.glob("*/*.hpp") if not only_forwards(path)]
     assert {path.parent.name for path in headers} == ROW.keys()
     for path in headers:
         for name in includes(path):

@@ -12,7 +12,7 @@
 #include <thread>
 #include <torchloop/backends/join_options.hpp>
 #include <torchloop/core/number.hpp>
-#include <torchloop/device/group.hpp>
+#include <torchloop/distributed/group.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {

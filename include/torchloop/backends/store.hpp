@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torchloop/backends/join_options.hpp>
-#include <torchloop/device/group.hpp>
+#include <torchloop/distributed/group.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 #include <torchloop/device/devices.hpp>
-#include <torchloop/device/group.hpp>
+#include <torchloop/distributed/group.hpp>
 #include <torchloop/runtime/parts.hpp>
 
 namespace torchloop { inline namespace v1 {

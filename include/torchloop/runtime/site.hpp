@@ -8,7 +8,7 @@
 #include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
-#include <torchloop/runtime/peers.hpp>
+#include <torchloop/distributed/collectives.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {

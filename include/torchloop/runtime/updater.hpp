@@ -4,13 +4,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <torchloop/distributed/bucket_reducer.hpp>
 #include <torchloop/optim/clipping.hpp>
 #include <torchloop/optim/gradients.hpp>
 #include <torchloop/optim/kinds.hpp>
 #include <torchloop/optim/loss_scale.hpp>
 #include <torchloop/optim/rates.hpp>
 #include <torchloop/optim/update_graph.hpp>
-#include <torchloop/runtime/exchange.hpp>
 #include <torchloop/runtime/site.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <optional>
-#include <torchloop/device/cpu_dispatch.hpp>
+#include <torchloop/cpu/dispatch.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

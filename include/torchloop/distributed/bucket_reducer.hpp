@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <torchloop/runtime/peers.hpp>
+#include <torchloop/distributed/collectives.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {

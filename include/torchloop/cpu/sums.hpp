@@ -4,7 +4,7 @@
 #include <ATen/core/Reduction.h>
 
 #include <optional>
-#include <torchloop/device/cpu_dispatch.hpp>
+#include <torchloop/cpu/dispatch.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <torchloop/device/group.hpp>
+#include <torchloop/distributed/group.hpp>
 #include <torchloop/io/safetensors.hpp>
 #include <torchloop/optim/fused.hpp>
 #include <utility>

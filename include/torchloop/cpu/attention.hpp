@@ -2,7 +2,7 @@
 
 #include <cmath>
 #include <optional>
-#include <torchloop/device/cpu_dispatch.hpp>
+#include <torchloop/cpu/dispatch.hpp>
 #include <tuple>
 
 namespace torchloop { inline namespace v1 { namespace detail {
