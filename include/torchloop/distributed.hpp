@@ -23,11 +23,11 @@ inline void check(const JoinOptions& options) {
           seconds);
 }
 
-inline std::shared_ptr<Engine> connect(const Place& place, torch::Device device,
-                                       [[maybe_unused]] const JoinOptions& options) {
+inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device device,
+                                             [[maybe_unused]] const JoinOptions& options) {
   if (device.is_cuda()) {
 #ifdef TORCHLOOP_WITH_NCCL
-    return std::make_shared<NcclEngine>(place, device, options);
+    return std::make_shared<NcclCommunicator>(place, device, options);
 #else
     fail(
         "join: several GPUs need NCCL. Install its headers (nccl on conda-forge, or PyTorch's "
@@ -43,7 +43,7 @@ inline std::shared_ptr<Engine> connect(const Place& place, torch::Device device,
   require(seen.size == place.size && seen.rank == place.rank, "join: ", place.launcher, " started ",
           place.size, " processes, but MPI sees ", seen.size,
           ". Use the mpirun of the MPI that this program was built with, or srun --mpi=pmix");
-  return std::make_shared<MpiEngine>(MPI_COMM_WORLD, options);
+  return std::make_shared<MpiCommunicator>(MPI_COMM_WORLD, options);
 #else
   fail("join: several processes on ", device.type(),
        " need MPI. Install it (openmpi on "
@@ -74,8 +74,8 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
   if (const auto launched = detail::launched_place(); launched.size > 1) {
     place.local_rank = launched.local_rank;
   }
-  const std::shared_ptr<detail::Engine> engine =
-      std::make_shared<detail::MpiEngine>(communicator, options);
+  const std::shared_ptr<detail::Communicator> engine =
+      std::make_shared<detail::MpiCommunicator>(communicator, options);
   return detail::Access::make<Group>(
       detail::GroupState{place, [shared = engine](torch::Device) { return shared; }});
 }

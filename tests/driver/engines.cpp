@@ -6,30 +6,45 @@
 namespace driver {
 namespace {
 
-/// Sums through c10d's store, so that torchrun can be tested where there is no GPU.
-class StoreEngine final : public tl::detail::Engine {
+/// Talks through c10d's store, so that torchrun can be tested where there is no GPU.
+class StoreCommunicator final : public tl::detail::Communicator {
  public:
-  StoreEngine(const tl::detail::Place& place, const tl::JoinOptions& options)
+  StoreCommunicator(const tl::detail::Place& place, const tl::JoinOptions& options)
       : place_(place), store_(tl::detail::open_store(place, options)) {}
 
-  Wait start_sum(const Tensor& tensor) override {
-    const auto key = std::to_string(sums_++) + '/';
-    const auto bytes = tl::detail::bytes_of(tensor);
-    store_->set(key + std::to_string(place_.rank),
-                std::vector<std::uint8_t>(bytes.begin(), bytes.end()));
-    return [this, key, tensor] {
-      tensor.zero_();
-      for (std::int64_t rank = 0; rank < place_.size; ++rank) {
-        auto part = store_->get(key + std::to_string(rank));
-        tensor.add_(torch::from_blob(part.data(), tensor.sizes(), tensor.options()));
-      }
-    };
+  Wait all_reduce(const Tensor& tensor) override {
+    return share(tensor, [tensor](const Tensor& all) { tensor.copy_(all.sum(0)); });
+  }
+  Wait broadcast(const Tensor& tensor, std::int64_t root) override {
+    return share(tensor, [=](const Tensor& all) { tensor.copy_(all[root]); });
+  }
+  Wait all_gather(const Tensor& all, const Tensor& own) override {
+    return share(own, [all](const Tensor& parts) { all.copy_(parts); });
+  }
+  Wait reduce_scatter(const Tensor& own, const Tensor& all) override {
+    return share(all, [own, this](const Tensor& parts) { own.copy_(parts.sum(0)[place_.rank]); });
   }
 
  private:
+  /// Hands `use` all processes' tensors, stacked.
+  Wait share(const Tensor& tensor, const std::function<void(const Tensor&)>& use) {
+    const auto key = std::to_string(started_++) + '/';
+    const auto bytes = tl::detail::bytes_of(tensor);
+    store_->set(key + std::to_string(place_.rank),
+                std::vector<std::uint8_t>(bytes.begin(), bytes.end()));
+    return [this, key, tensor, use] {
+      std::vector<Tensor> parts;
+      for (std::int64_t rank = 0; rank < place_.size; ++rank) {
+        auto part = store_->get(key + std::to_string(rank));
+        parts.push_back(torch::from_blob(part.data(), tensor.sizes(), tensor.options()).clone());
+      }
+      use(torch::stack(parts));
+    };
+  }
+
   tl::detail::Place place_;
   c10::intrusive_ptr<c10d::Store> store_;
-  std::int64_t sums_ = 0;
+  std::int64_t started_ = 0;
 };
 
 }  // namespace
@@ -40,7 +55,7 @@ tl::Group join(const Arguments& arguments) {
   if (arguments.text("engine") != "store") return tl::join(options);
   const auto place = tl::detail::launched_place();
   return tl::detail::Access::make<tl::Group>(tl::detail::GroupState{
-      place, [=](torch::Device) { return std::make_shared<StoreEngine>(place, options); }});
+      place, [=](torch::Device) { return std::make_shared<StoreCommunicator>(place, options); }});
 }
 
 }  // namespace driver

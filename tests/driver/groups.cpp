@@ -142,6 +142,31 @@ void cases(const Arguments& arguments) {
   report(arguments, rank, results, *net);
 }
 
+/// Each collective of the transport itself, where rank r has the numbers 10 r, 10 r + 1 and so on.
+void collectives(const Arguments& arguments) {
+  const auto group = join(arguments);
+  const auto communicator = tl::detail::Access::state(group).connect(torch::kCPU);
+  const auto numbers = [&] { return torch::arange(group.size()) + 10 * group.rank(); };
+  const auto sum = numbers(), last = numbers(), own = torch::zeros({1}, torch::kLong);
+  const auto all = torch::zeros({group.size(), group.size()}, torch::kLong);
+  for (const auto& wait :
+       {communicator->all_reduce(sum), communicator->broadcast(last, group.size() - 1),
+        communicator->all_gather(all, numbers()),
+        communicator->reduce_scatter(own, numbers().unsqueeze(1))}) {
+    wait();
+  }
+  const auto list = [](const Tensor& tensor) {
+    const auto* first = tensor.data_ptr<std::int64_t>();
+    return std::vector(first, first + tensor.numel());
+  };
+  report(arguments, group.rank(),
+         {{"all_reduce", list(sum)},
+          {"broadcast", list(last)},
+          {"all_gather", list(all)},
+          {"reduce_scatter", list(own)}},
+         nn::Module());
+}
+
 #ifdef TORCHLOOP_WITH_MPI
 /// A host program that owns MPI, and trains another model on each half of its ranks.
 void embedded(const Arguments& arguments) {
@@ -160,7 +185,7 @@ void embedded(const Arguments& arguments) {
 }  // namespace
 
 Commands group_commands() {
-  Commands commands{{"weighted", weighted}, {"cases", cases}};
+  Commands commands{{"weighted", weighted}, {"cases", cases}, {"collectives", collectives}};
 #ifdef TORCHLOOP_WITH_MPI
   commands["embedded"] = embedded;
 #endif

@@ -33,6 +33,17 @@ def test_any_number_of_ranks_trains_alike(tmp_path, style, width, sizes):
         assert_same_run(tmp_path / str(size), tmp_path / "1", range(size), 1e-10)
 
 
+def test_each_collective_of_mpi(tmp_path):
+    drive("collectives", mpirun(3), out=tmp_path)
+    for rank in range(3):
+        assert results(tmp_path, rank) == {
+            "all_reduce": [30, 33, 36],
+            "broadcast": [20, 21, 22],
+            "all_gather": [0, 1, 2, 10, 11, 12, 20, 21, 22],
+            "reduce_scatter": [30 + 3 * rank],
+        }
+
+
 def test_the_small_cases(tmp_path):
     drive("cases", mpirun(2), out=tmp_path)
     assert weight_bytes(tmp_path, 0) == weight_bytes(tmp_path, 1)

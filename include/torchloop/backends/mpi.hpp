@@ -92,10 +92,10 @@ inline Place place_in(MPI_Comm communicator) {
   return {rank, size, local_rank, "mpirun"};
 }
 
-/// Sums over MPI. A tensor on an accelerator goes through the host.
-class MpiEngine final : public Engine {
+/// The collectives of MPI. A tensor on an accelerator goes through the host.
+class MpiCommunicator final : public Communicator {
  public:
-  MpiEngine(MPI_Comm communicator, const JoinOptions& options) : timeout_(options.timeout) {
+  MpiCommunicator(MPI_Comm communicator, const JoinOptions& options) : timeout_(options.timeout) {
     // A copy, so that no message can be mistaken for one of the host program's.
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Comm_idup(communicator, &communicator_, &request));
@@ -105,50 +105,68 @@ class MpiEngine final : public Engine {
     check_mpi(MPI_Comm_size(communicator_, &size_));
   }
 
-  ~MpiEngine() override {
+  ~MpiCommunicator() override {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
-    if (unwinding || !flying_.empty()) MpiLifetime::in_doubt = true;
-    if (!flying_.empty()) abandoned().push_back(std::move(flying_));
+    if (unwinding || !pending_.empty()) MpiLifetime::in_doubt = true;
+    if (!pending_.empty()) abandoned().push_back(std::move(pending_));
     else if (!unwinding && mpi_is_running()) MPI_Comm_free(&communicator_);
   }
 
-  MpiEngine(const MpiEngine&) = delete;
-  MpiEngine& operator=(const MpiEngine&) = delete;
+  MpiCommunicator(const MpiCommunicator&) = delete;
+  MpiCommunicator& operator=(const MpiCommunicator&) = delete;
 
-  Wait start_sum(const torch::Tensor& tensor) override {
-    require(mpi_is_running(), "MPI: it was finalized while a Runtime still used it");
-    require(!failed_, "group: it cannot be used after a process has failed");
-    const auto number = started_++;
-    auto& flight = flying_[number];
-    // A copy of borrowed memory too, since after a timeout MPI would outlive the lender.
-    const bool copied = !tensor.is_cpu() || !tensor.storage().resizable();
-    flight.host = tensor.to(torch::kCPU, /*non_blocking=*/false, copied).view(-1);
+  Wait all_reduce(const torch::Tensor& tensor) override {
+    auto& operation = begin(tensor);
     // Open MPI passes a whole tensor up and down a tree. It takes under half as long to give each
     // process a share to add up, and to gather those sums.
     const auto share = std::min(tensor.numel(), most) / size_;
     const bool shared = size_ > 1 && share >= least_share;
-    if (shared) start_sharing(flight, static_cast<int>(share));
+    if (shared) start_sharing(operation, static_cast<int>(share));
     for (auto first = shared ? share * size_ : 0; first < tensor.numel(); first += most) {
-      const auto piece = flight.host.slice(0, first, first + most);
-      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), static_cast<int>(piece.numel()),
-                               type_of(piece), MPI_SUM, communicator_,
-                               &flight.requests.emplace_back()));
+      const auto piece = operation.output.slice(0, first, first + most);
+      check_mpi(MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), count_of(piece), type_of(piece),
+                               MPI_SUM, communicator_, &operation.requests.emplace_back()));
     }
-    return [this, number, tensor, copied] {
-      auto& landing = flying_.at(number);
-      for (auto& request : landing.requests) wait_for(request);
-      if (landing.shares.defined()) finish_sharing(landing);
-      if (copied) tensor.view(-1).copy_(landing.host);
-      flying_.erase(number);
-    };
+    return wait_into(tensor);
+  }
+
+  Wait broadcast(const torch::Tensor& tensor, std::int64_t root) override {
+    auto& operation = begin(tensor);
+    for (const auto& piece : operation.output.split(most)) {
+      check_mpi(MPI_Ibcast(piece.data_ptr(), count_of(piece), type_of(piece),
+                           static_cast<int>(root), communicator_,
+                           &operation.requests.emplace_back()));
+    }
+    return wait_into(tensor);
+  }
+
+  Wait all_gather(const torch::Tensor& all, const torch::Tensor& own) override {
+    const int count = count_of(own);
+    auto& operation = begin(all);
+    operation.input = on_host(own);
+    check_mpi(MPI_Iallgather(operation.input.data_ptr(), count, type_of(own),
+                             operation.output.data_ptr(), count, type_of(own), communicator_,
+                             &operation.requests.emplace_back()));
+    return wait_into(all);
+  }
+
+  Wait reduce_scatter(const torch::Tensor& own, const torch::Tensor& all) override {
+    const int count = count_of(own);
+    auto& operation = begin(own);
+    operation.input = on_host(all);
+    check_mpi(MPI_Ireduce_scatter_block(operation.input.data_ptr(), operation.output.data_ptr(),
+                                        count, type_of(own), MPI_SUM, communicator_,
+                                        &operation.requests.emplace_back()));
+    return wait_into(own);
   }
 
  private:
   static constexpr std::int64_t least_share = 1024;
   static constexpr std::int64_t most = std::int64_t{1} << 30;  // MPI counts in ints
 
-  struct Flight {
-    torch::Tensor host;
+  /// A collective that has been started, with the memory that MPI uses until it is complete.
+  struct Operation {
+    torch::Tensor input, output;
     /// This process's share of the others' tensors, a row for each rank.
     torch::Tensor shares;
     std::vector<int> counts, starts;
@@ -156,36 +174,68 @@ class MpiEngine final : public Engine {
   };
 
   /// Never freed: MPI may still write to them, and a collective cannot be cancelled.
-  static std::vector<std::map<std::int64_t, Flight>>& abandoned() {
-    static auto* const kept = new std::vector<std::map<std::int64_t, Flight>>;
+  static std::vector<std::map<std::int64_t, Operation>>& abandoned() {
+    static auto* const kept = new std::vector<std::map<std::int64_t, Operation>>;
     return *kept;
   }
 
   static MPI_Datatype type_of(const torch::Tensor& tensor) {
     if (tensor.scalar_type() == torch::kByte) return MPI_UINT8_T;
+    if (tensor.scalar_type() == torch::kLong) return MPI_INT64_T;
     return tensor.scalar_type() == torch::kFloat ? MPI_FLOAT : MPI_DOUBLE;
   }
 
-  void start_sharing(Flight& flight, int share) {
-    const auto type = type_of(flight.host);
-    flight.shares = at::empty({size_, share}, flight.host.options());
-    for (int other = 0; other < size_; ++other) {
-      flight.counts.push_back(other == rank_ ? 0 : share);
-      flight.starts.push_back(other * share);
-    }
-    const int *counts = flight.counts.data(), *starts = flight.starts.data();
-    check_mpi(MPI_Ialltoallv(flight.host.data_ptr(), counts, starts, type, flight.shares.data_ptr(),
-                             counts, starts, type, communicator_, &flight.requests.emplace_back()));
+  static int count_of(const torch::Tensor& tensor) {
+    require(tensor.numel() <= most, "MPI: cannot send ", tensor.numel(), " elements at once");
+    return static_cast<int>(tensor.numel());
   }
 
-  void finish_sharing(Flight& flight) {
-    const auto share = flight.shares.size(1);
-    auto own = flight.host.narrow(0, rank_ * share, share);
+  /// Borrowed memory is copied too, since after a timeout MPI would outlive the lender.
+  static torch::Tensor on_host(const torch::Tensor& tensor) {
+    const bool borrowed = !tensor.storage().resizable();
+    return tensor.to(torch::kCPU, /*non_blocking=*/false, /*copy=*/borrowed).view(-1);
+  }
+
+  Operation& begin(const torch::Tensor& output) {
+    require(mpi_is_running(), "MPI: it was finalized while a Runtime still used it");
+    require(!failed_, "group: it cannot be used after a process has failed");
+    auto& operation = pending_[++started_];
+    operation.output = on_host(output);
+    return operation;
+  }
+
+  /// Waits for the operation that began last, and leaves its result in `output`.
+  Wait wait_into(const torch::Tensor& output) {
+    return [this, number = started_, output] {
+      auto& operation = pending_.at(number);
+      for (auto& request : operation.requests) wait_for(request);
+      if (operation.shares.defined()) finish_sharing(operation);
+      if (!output.is_alias_of(operation.output)) output.view(-1).copy_(operation.output);
+      pending_.erase(number);
+    };
+  }
+
+  void start_sharing(Operation& operation, int share) {
+    const auto type = type_of(operation.output);
+    operation.shares = at::empty({size_, share}, operation.output.options());
     for (int other = 0; other < size_; ++other) {
-      if (other != rank_) own.add_(flight.shares[other]);
+      operation.counts.push_back(other == rank_ ? 0 : share);
+      operation.starts.push_back(other * share);
     }
-    auto& request = flight.requests.emplace_back();
-    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, flight.host.data_ptr(),
+    const int *counts = operation.counts.data(), *starts = operation.starts.data();
+    check_mpi(MPI_Ialltoallv(operation.output.data_ptr(), counts, starts, type,
+                             operation.shares.data_ptr(), counts, starts, type, communicator_,
+                             &operation.requests.emplace_back()));
+  }
+
+  void finish_sharing(Operation& operation) {
+    const auto share = operation.shares.size(1);
+    auto own = operation.output.narrow(0, rank_ * share, share);
+    for (int other = 0; other < size_; ++other) {
+      if (other != rank_) own.add_(operation.shares[other]);
+    }
+    auto& request = operation.requests.emplace_back();
+    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, operation.output.data_ptr(),
                              static_cast<int>(share), type_of(own), communicator_, &request));
     wait_for(request);
   }
@@ -201,7 +251,7 @@ class MpiEngine final : public Engine {
   int rank_ = 0;
   int size_ = 1;
   std::chrono::duration<double> timeout_;
-  std::map<std::int64_t, Flight> flying_;
+  std::map<std::int64_t, Operation> pending_;
   std::int64_t started_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
   bool failed_ = false;

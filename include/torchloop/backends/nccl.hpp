@@ -9,10 +9,11 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// Sums over NCCL, through c10d, whose watchdog ends a process that waits past the timeout.
-class NcclEngine final : public Engine {
+/// The collectives of NCCL, through c10d, whose watchdog ends a process that waits past the
+/// timeout.
+class NcclCommunicator final : public Communicator {
  public:
-  NcclEngine(const Place& place, torch::Device device, const JoinOptions& options)
+  NcclCommunicator(const Place& place, torch::Device device, const JoinOptions& options)
       : device_(device),
         timeout_(timeout_of(options)),
         side_(c10::cuda::getStreamFromPool(true, device.index())) {
@@ -28,12 +29,12 @@ class NcclEngine final : public Engine {
     gradients_ = connect("gradients");
     control_ = connect("control");
     // A communicator is set up at its first sum, which must not happen while the other is busy.
-    start_sum(at::zeros({1}))();
-    start_sum(at::zeros({1}, device))();
+    all_reduce(at::zeros({1}))();
+    all_reduce(at::zeros({1}, device))();
     c10::cuda::device_synchronize();
   }
 
-  ~NcclEngine() override {
+  ~NcclCommunicator() override {
     try {
       // After an exception the others may never join a clean shutdown.
       const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
@@ -45,27 +46,58 @@ class NcclEngine final : public Engine {
     }
   }
 
-  NcclEngine(const NcclEngine&) = delete;
-  NcclEngine& operator=(const NcclEngine&) = delete;
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
 
-  Wait start_sum(const torch::Tensor& tensor) override {
-    if (!tensor.is_cpu()) {
-      std::vector tensors{tensor};
+  Wait all_reduce(const torch::Tensor& tensor) override {
+    return start(tensor, tensor, [](c10d::Backend& group, torch::Tensor& output, torch::Tensor&) {
+      std::vector tensors{output};
+      return group.allreduce(tensors);
+    });
+  }
+
+  Wait broadcast(const torch::Tensor& tensor, std::int64_t root) override {
+    return start(tensor, tensor,
+                 [root](c10d::Backend& group, torch::Tensor& output, torch::Tensor&) {
+                   std::vector tensors{output};
+                   c10d::BroadcastOptions options;
+                   options.rootRank = root;
+                   return group.broadcast(tensors, options);
+                 });
+  }
+
+  Wait all_gather(const torch::Tensor& all, const torch::Tensor& own) override {
+    return start(all, own, [](c10d::Backend& group, torch::Tensor& output, torch::Tensor& input) {
+      return group._allgather_base(output, input);
+    });
+  }
+
+  Wait reduce_scatter(const torch::Tensor& own, const torch::Tensor& all) override {
+    return start(own, all, [](c10d::Backend& group, torch::Tensor& output, torch::Tensor& input) {
+      return group._reduce_scatter_base(output, input);
+    });
+  }
+
+ private:
+  /// Calls `collective(group, output, input)` with both tensors on the device.
+  template <class Collective>
+  Wait start(torch::Tensor output, torch::Tensor input, const Collective& collective) {
+    if (!output.is_cpu()) {
       // This wait only orders the streams; the host goes on.
-      return [work = gradients_->allreduce(tensors)] { work->wait(); };
+      return [work = collective(*gradients_, output, input)] { work->wait(); };
     }
     // On a stream and a communicator of their own, so that reading the few numbers that the
     // processes agree on does not wait for the step.
     const c10::cuda::CUDAStreamGuard on_side(side_);
-    std::vector tensors{tensor.to(device_)};
-    return [this, work = control_->allreduce(tensors), tensor, sum = tensors.front()] {
+    auto sent = input.to(device_);
+    auto received = output.is_same(input) ? sent : at::empty_like(output, at::device(device_));
+    return [this, work = collective(*control_, received, sent), output, sent, received] {
       const c10::cuda::CUDAStreamGuard waiting_on_side(side_);
       work->wait();
-      tensor.copy_(sum);
+      output.copy_(received);
     };
   }
 
- private:
   torch::Device device_;
   std::chrono::milliseconds timeout_;
   c10::cuda::CUDAStream side_;

@@ -43,7 +43,7 @@ class Checkpointing : public detail::Watcher {
 
   void on_setup(Run& run) override {
     auto& parts = detail::Access::state(run).parts();
-    parts.site->peers.on_first([&] {
+    parts.site->collectives.on_rank_zero([&] {
       folder_ = std::make_shared<detail::CheckpointFolder>(options_.directory);
       detail::require(started_ || options_.resume || folder_->checkpoints().empty(),
                       "Checkpointing: ", options_.directory.string(),
@@ -68,7 +68,7 @@ class Checkpointing : public detail::Watcher {
     if (!best && saved_at_ == moment_of(run)) return;
     const auto& parts = detail::Access::state(run).parts();
     const auto state = detail::snapshot(parts);
-    parts.site->peers.on_first([&] {
+    parts.site->collectives.on_rank_zero([&] {
       // First, so that a run killed between the two comes by here again.
       if (best) {
         detail::write_checkpoint(options_.directory / detail::CheckpointFolder::best_name, state);
@@ -95,13 +95,13 @@ class Checkpointing : public detail::Watcher {
   }
 
   bool resume(detail::Parts& parts) const {
-    const auto& peers = parts.site->peers;
+    const auto& collectives = parts.site->collectives;
     detail::CheckpointFolder::Found found;
-    peers.on_first([&] { found = folder_->newest_whole(); });
-    const auto name = peers.gather(found.path.filename().string()).front();
+    collectives.on_rank_zero([&] { found = folder_->newest_whole(); });
+    const auto name = collectives.all_gather(found.path.filename().string()).front();
     if (name.empty()) return false;
-    peers.together([&] {
-      if (peers.rank() != 0) found.state = detail::read_checkpoint(options_.directory / name);
+    collectives.on_all([&] {
+      if (collectives.rank() != 0) found.state = detail::read_checkpoint(options_.directory / name);
     });
     detail::Restorer(parts, found.state, /*whole=*/true).run();
     for (const auto& [path, cause] : found.damaged) {

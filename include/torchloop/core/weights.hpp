@@ -10,6 +10,7 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+using Tensors = std::vector<torch::Tensor>;
 using NamedTensors = std::vector<std::pair<std::string, torch::Tensor>>;
 
 /// Parameters and buffers under the keys of PyTorch's `state_dict`.
@@ -35,6 +36,10 @@ inline NamedTensors without_ties(NamedTensors weights) {
     if (seen.insert(identity_of(weight.second)).second) unique.push_back(std::move(weight));
   }
   return unique;
+}
+
+inline torch::Tensor as_real(const torch::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
 /// Writes in place, so that members, optimizers and captured graphs still refer to the tensor.

@@ -2,19 +2,18 @@
 
 #include <cstdint>
 #include <torchloop/distributed/collectives.hpp>
+#include <torchloop/distributed/gradient_reducer.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// Adds up one optimizer's gradients over all processes, in flat buckets. A bucket can leave
-/// while the backward pass still runs. Every process sends the same buckets in the same order,
-/// whichever parameters it used.
-class Exchange {
+/// All-reduces the gradients in flat buckets, each of which can leave while the backward pass still
+/// runs. Every process sends the same buckets in the same order, whichever parameters it used.
+class BucketReducer final : public GradientReducer {
  public:
-  static constexpr std::int64_t bucket_bytes = std::int64_t{8} << 20;
+  explicit BucketReducer(Collectives collectives) : collectives_(std::move(collectives)) {}
 
-  /// Returns whether the parameters are others than last time.
-  bool lay_out(const Tensors& parameters) {
+  bool set_parameters(const Tensors& parameters) override {
     const auto same = [](const torch::Tensor& parameter, const Slot& slot) {
       return parameter.is_same(slot.parameter) && parameter.device() == slot.view.device() &&
              parameter.sizes() == slot.view.sizes() &&
@@ -28,19 +27,17 @@ class Exchange {
     return true;
   }
 
-  /// Takes a gradient from a running backward pass, together with what its parameter holds.
-  void arrive(const Peers& peers, std::size_t index, const torch::Tensor& gradient, double factor) {
+  void on_gradient(std::size_t index, const torch::Tensor& gradient, double factor) override {
     auto& slot = slots_[index];
     if (slot.filled) return;
     fill(slot, gradient, factor);
     if (slot.parameter.grad().defined()) slot.view.add_(slot.parameter.grad(), factor);
     while (sent_ < buckets_.size() && buckets_[sent_].filled == buckets_[sent_].slots.size()) {
-      send_next(peers);
+      send_next();
     }
   }
 
-  /// Sends the buckets that have not left yet, and takes the gradients from the parameters.
-  void send_rest(const Peers& peers, double factor) {
+  void start(double factor) override {
     if (sent_ == buckets_.size() && taken_) return;
     while (sent_ < buckets_.size()) {
       for (const auto index : buckets_[sent_].slots) {
@@ -49,17 +46,16 @@ class Exchange {
         if (slot.parameter.grad().defined()) fill(slot, slot.parameter.grad(), factor);
         else slot.view.zero_();
       }
-      send_next(peers);
+      send_next();
     }
     for (const auto& slot : slots_) slot.parameter.mutable_grad().reset();
     taken_ = true;
   }
 
-  bool started() const { return taken_; }
+  bool started() const override { return taken_; }
 
-  /// Leaves sum(w g) / sum(w) in each parameter that any process used, and returns sum(w).
-  double finish(const Peers& peers, double factor, const Number& weight) {
-    send_rest(peers, factor);
+  double finish(double factor, const Number& weight) override {
+    start(factor);
     std::vector<double> control;
     control.reserve(slots_.size() + 2);
     bool late = false;  // another backward pass ran after the buckets had left
@@ -68,9 +64,9 @@ class Exchange {
       control.push_back(slot.filled || slot.parameter.grad().defined());
     }
     control.insert(control.end(), {late ? 1. : 0., weight.value()});
-    control = peers.sum(std::move(control));
+    control = collectives_.all_reduce(std::move(control));
     wait();
-    if (control[slots_.size()] > 0) add_late(peers, factor);
+    if (control[slots_.size()] > 0) add_late(factor);
 
     const double total = control.back();
     if (total > 0) {
@@ -83,8 +79,7 @@ class Exchange {
     return total;
   }
 
-  /// Forgets an update that will not be finished.
-  void abandon() {
+  void abandon() override {
     for (auto& bucket : buckets_) {
       bucket.wait = nullptr;
       bucket.filled = 0;
@@ -95,6 +90,8 @@ class Exchange {
   }
 
  private:
+  static constexpr std::int64_t bucket_bytes = std::int64_t{8} << 20;
+
   struct Slot {
     torch::Tensor parameter;
     torch::Tensor view;
@@ -106,7 +103,7 @@ class Exchange {
     torch::Tensor flat;
     std::vector<std::size_t> slots;
     std::size_t filled = 0;
-    Engine::Wait wait;
+    Communicator::Wait wait;
   };
 
   static torch::Dtype sent_as(const torch::Tensor& parameter) {
@@ -146,9 +143,9 @@ class Exchange {
     ++buckets_[slot.bucket].filled;
   }
 
-  void send_next(const Peers& peers) {
+  void send_next() {
     auto& bucket = buckets_[sent_++];
-    if (bucket.flat.numel() > 0) bucket.wait = peers.start_sum(bucket.flat);
+    if (bucket.flat.numel() > 0) bucket.wait = collectives_.start_all_reduce(bucket.flat);
   }
 
   void wait() {
@@ -158,14 +155,15 @@ class Exchange {
     abandon();
   }
 
-  void add_late(const Peers& peers, double factor) {
+  void add_late(double factor) {
     Tensors early;
     for (const auto& bucket : buckets_) early.push_back(bucket.flat.clone());
-    send_rest(peers, factor);
+    start(factor);
     wait();
     for (std::size_t i = 0; i < early.size(); ++i) buckets_[i].flat.add_(early[i]);
   }
 
+  Collectives collectives_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::size_t sent_ = 0;

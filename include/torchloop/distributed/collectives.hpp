@@ -1,89 +1,96 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <exception>
 #include <functional>
 #include <map>
 #include <memory>
 #include <string>
+#include <torchloop/distributed/communicator.hpp>
 #include <torchloop/distributed/group.hpp>
 #include <torchloop/io/safetensors.hpp>
-#include <torchloop/optim/fused.hpp>
 #include <utility>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// What the processes of a group do together, all built on the engine's one sum. Every process
-/// makes the same calls in the same order. In a group of one they cost nothing.
-class Peers {
+/// What the processes of a group do together, on numbers, texts, states and lists of tensors.
+///
+/// Every process must make the same calls in the same order. A group of one has no communicator,
+/// and each call returns its own input at no cost.
+class Collectives {
  public:
-  Peers(const Place& place, std::shared_ptr<Engine> engine)
-      : place_(place), engine_(std::move(engine)) {}
+  Collectives(const Place& place, std::shared_ptr<Communicator> communicator)
+      : place_(place), communicator_(std::move(communicator)) {}
 
   std::int64_t rank() const { return place_.rank; }
   std::int64_t size() const { return place_.size; }
   bool several() const { return place_.size > 1; }
 
-  Engine::Wait start_sum(const torch::Tensor& tensor) const {
-    return engine_->start_sum(as_real(tensor));
+  /// Only for several processes: starts to sum a contiguous tensor in place.
+  Communicator::Wait start_all_reduce(const torch::Tensor& tensor) const {
+    return communicator_->all_reduce(as_real(tensor));
   }
 
-  std::vector<double> sum(std::vector<double> values) const {
-    if (several()) start_sum(at::from_blob(values.data(), {std::ssize(values)}, torch::kDouble))();
+  /// The sums of the processes' values.
+  std::vector<double> all_reduce(std::vector<double> values) const {
+    if (several()) {
+      start_all_reduce(at::from_blob(values.data(), {std::ssize(values)}, torch::kDouble))();
+    }
     return values;
   }
 
-  bool any(bool flag) const { return several() ? sum({flag ? 1. : 0.})[0] > 0 : flag; }
+  bool any(bool flag) const { return several() ? all_reduce({flag ? 1. : 0.})[0] > 0 : flag; }
 
   /// Each process's text, by rank.
-  std::vector<std::string> gather(const std::string& own) const {
+  std::vector<std::string> all_gather(const std::string& own) const {
     if (!several()) return {own};
-    const auto me = static_cast<std::size_t>(rank());
-    std::vector<double> sizes(static_cast<std::size_t>(size()));
-    sizes[me] = static_cast<double>(own.size());
-    std::vector<std::size_t> starts{0};
-    for (const double each : sum(sizes)) {
-      starts.push_back(starts.back() + static_cast<std::size_t>(each));
+    const auto lengths = at::empty({size(), 1}, torch::kLong);
+    communicator_->all_gather(lengths, at::full({1}, std::ssize(own), torch::kLong))();
+    const auto longest = lengths.max().item<std::int64_t>();
+    const auto padded = at::constant_pad_nd(tensor_of(own), {0, longest - std::ssize(own)});
+    std::vector<std::string> texts(static_cast<std::size_t>(size()));
+    for (std::int64_t first = 0; first < longest; first += bytes_at_once) {
+      const auto piece = padded.slice(0, first, first + bytes_at_once);
+      const auto pieces = at::empty({size(), piece.numel()}, torch::kByte);
+      communicator_->all_gather(pieces, piece)();
+      for (std::int64_t from = 0; from < size(); ++from) {
+        const auto left = std::max<std::int64_t>(lengths[from].item<std::int64_t>() - first, 0);
+        texts[static_cast<std::size_t>(from)] += bytes_of(pieces[from].slice(0, 0, left));
+      }
     }
-    std::string all(starts.back(), '\0');
-    all.replace(starts[me], own.size(), own);
-    if (!all.empty()) start_sum(at::from_blob(all.data(), {std::ssize(all)}, torch::kByte))();
-    std::vector<std::string> parts;
-    parts.reserve(sizes.size());
-    for (std::size_t i = 0; i < sizes.size(); ++i) {
-      parts.push_back(all.substr(starts[i], starts[i + 1] - starts[i]));
-    }
-    return parts;
+    return texts;
   }
 
-  std::vector<State> gather(const State& own) const {
+  /// Each process's state, by rank.
+  std::vector<State> all_gather(const State& own) const {
     if (!several()) return {own};
     std::vector<State> states;
-    for (const auto& bytes : gather(encode(own))) states.push_back(decode(bytes));
+    for (const auto& bytes : all_gather(encode(own))) states.push_back(decode(bytes));
     return states;
   }
 
-  /// Gives every process the exact values of rank 0.
-  void broadcast(const Tensors& tensors) const {
+  /// Overwrites the tensors with those of the process `root`.
+  void broadcast(const Tensors& tensors, std::int64_t root = 0) const {
     if (!several()) return;
-    constexpr std::size_t most_bytes = std::size_t{64} << 20U;
-    std::map<torch::Dtype, std::pair<Tensors, std::size_t>> packs;
+    // Small tensors of one type travel together.
+    std::map<torch::Dtype, std::pair<Tensors, std::int64_t>> packs;
     for (const auto& tensor : tensors) {
       auto& [pack, bytes] = packs[tensor.scalar_type()];
       if (tensor.numel() == 0) continue;
       pack.push_back(tensor.variable_data());
-      bytes += tensor.nbytes();
-      if (bytes < most_bytes) continue;
-      broadcast_pack(std::exchange(pack, {}));
+      bytes += tensor.numel() * tensor.element_size();
+      if (bytes < bytes_at_once) continue;
+      broadcast_pack(std::exchange(pack, {}), root);
       bytes = 0;
     }
-    for (const auto& entry : packs) broadcast_pack(entry.second.first);
+    for (const auto& entry : packs) broadcast_pack(entry.second.first, root);
   }
 
   /// Fails on every process, with the first line that differs, unless all give the same text.
   void require_same(const std::string& description) const {
-    const auto all = gather(description);
+    const auto all = all_gather(description);
     for (std::size_t rank = 1; rank < all.size(); ++rank) {
       if (all[rank] == all[0]) continue;
       const auto same = std::ranges::mismatch(all[0], all[rank]).in1 - all[0].begin();
@@ -97,8 +104,8 @@ class Peers {
     }
   }
 
-  /// Runs `work` here. If it throws on any process, this throws on all.
-  void together(const std::function<void()>& work) const {
+  /// Runs `work` on every process. If it throws on any, this throws on all.
+  void on_all(const std::function<void()>& work) const {
     std::exception_ptr error;
     std::string message;
     try {
@@ -107,18 +114,20 @@ class Peers {
       error = std::current_exception();
       message = c10::str("rank ", rank(), ": ", caught.what());
     }
-    const auto messages = gather(message);
+    const auto messages = all_gather(message);
     if (error) std::rethrow_exception(error);
     for (const auto& other : messages) require(other.empty(), other);
   }
 
-  void on_first(const std::function<void()>& work) const {
-    together(rank() == 0 ? work : [] {});
+  /// Runs `work` on rank 0 while the others wait. If it throws, this throws on all.
+  void on_rank_zero(const std::function<void()>& work) const {
+    on_all(rank() == 0 ? work : [] {});
   }
 
  private:
-  /// A sum of bytes with zeros from all others changes no bit.
-  void broadcast_pack(const Tensors& pack) const {
+  static constexpr std::int64_t bytes_at_once = std::int64_t{64} << 20;
+
+  void broadcast_pack(const Tensors& pack, std::int64_t root) const {
     if (pack.empty()) return;
     Tensors rows;
     std::vector<std::int64_t> lengths;
@@ -127,15 +136,14 @@ class Peers {
       lengths.push_back(tensor.numel());
     }
     const auto flat = at::cat(rows);
-    if (rank() != 0) flat.zero_();
-    start_sum(flat.view(torch::kByte))();
-    if (rank() == 0) return;
+    communicator_->broadcast(flat.view(torch::kByte), root)();
+    if (rank() == root) return;
     const auto parts = flat.split_with_sizes(lengths);
     for (std::size_t i = 0; i < pack.size(); ++i) pack[i].copy_(parts[i].view(pack[i].sizes()));
   }
 
   Place place_;
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Communicator> communicator_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -11,20 +11,11 @@
 #include <string_view>
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/failure.hpp>
+#include <torchloop/distributed/communicator.hpp>
 
 namespace torchloop { inline namespace v1 {
 
 namespace detail {
-
-/// A transport between processes. All of them start and await the same sums in the same order.
-class Engine {
- public:
-  using Wait = std::function<void()>;
-  virtual ~Engine() = default;
-  /// Starts to add up a contiguous tensor of bytes, floats or doubles in place. It is on the CPU
-  /// or on the runtime's device. The sum is there once the result has been called.
-  virtual Wait start_sum(const torch::Tensor& tensor) = 0;
-};
 
 /// A process's place among those of a job.
 struct Place {
@@ -73,7 +64,7 @@ inline Place launched_place() {
 struct GroupState {
   Place place{};
   /// Called with the runtime's device, which decides the transport. Empty for a group of one.
-  std::function<std::shared_ptr<Engine>(torch::Device)> connect{};
+  std::function<std::shared_ptr<Communicator>(torch::Device)> connect{};
 };
 
 }  // namespace detail

@@ -8,12 +8,11 @@
 #include <string>
 #include <torchloop/core/number.hpp>
 #include <torchloop/core/optimizer_state.hpp>
+#include <torchloop/core/weights.hpp>
 #include <torchloop/device/devices.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
-
-using Tensors = std::vector<torch::Tensor>;
 
 /// A parameter group's options, as LibTorch's base class holds them.
 struct FusedOptions : torch::optim::OptimizerOptions {
@@ -49,10 +48,6 @@ struct Bundle {
   /// One member of each state. A missing one starts at zero.
   Tensors moments(torch::Tensor FusedState::* member) const;
 };
-
-inline torch::Tensor as_real(const torch::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
 
 /// Fused kernels walk raw memory, and silently mix up tensors that are laid out differently.
 inline void match_layout(torch::Tensor& tensor, const torch::Tensor& parameter) {

@@ -30,7 +30,9 @@ using BatchOf = std::remove_cvref_t<decltype(*std::begin(range_in(std::declval<D
 template <class Data>
 inline constexpr bool is_loader = is_instance<std::remove_cvref_t<Data>, Loader>;
 
-inline Shard shard_of(const Site& site) { return {site.peers.rank(), site.peers.size()}; }
+inline Shard shard_of(const Site& site) {
+  return {site.collectives.rank(), site.collectives.size()};
+}
 
 /// Goes through a range that outlives the pass. It advances only when asked, so that a range may
 /// reuse its memory, or depend on the last update.
@@ -69,13 +71,13 @@ Next<Portion<To>> converted(Next<Portion<From>> next) {
 /// Where each process has data of its own: one that has run out repeats its last batch as a
 /// filler, until all have.
 template <class B>
-Next<Portion<B>> in_step(Next<Portion<B>> next, const Peers& peers) {
-  if (!peers.several()) return next;
-  return [next = std::move(next), peers, filler = std::optional<Portion<B>>(),
+Next<Portion<B>> in_step(Next<Portion<B>> next, const Collectives& collectives) {
+  if (!collectives.several()) return next;
+  return [next = std::move(next), collectives, filler = std::optional<Portion<B>>(),
           ended = false]() mutable {
     auto item = ended ? std::nullopt : next();
     ended = !item;
-    if (!peers.any(!ended)) return item;
+    if (!collectives.any(!ended)) return item;
     if (ended) return filler ? filler : Portion<B>{};
     filler = Portion<B>{item->batch, {}};
     item->extent.last = false;
@@ -103,7 +105,7 @@ auto open_batches(const std::shared_ptr<Site>& site, Data& data) {
   site->align_once();
   const auto upload = [&](Next<Portion<B>> next) {
     next = on_device(std::move(next), site->device);
-    return is_split_among_ranks(data) ? next : in_step(std::move(next), site->peers);
+    return is_split_among_ranks(data) ? next : in_step(std::move(next), site->collectives);
   };
   Next<Portion<B>> next;
   if constexpr (is_loader<Data>) next = Access::state(data)->open_next(shard_of(*site), upload);

@@ -87,15 +87,15 @@ struct Parts {
 
   /// Updates each optimizer that has gradients on any process.
   void update_pending() const {
-    if (!site->peers.several() || optimizers.size() == 1) {
+    if (!site->collectives.several() || optimizers.size() == 1) {
       for (const auto& optimizer : optimizers) {
-        if (optimizer->pending() || site->peers.several()) optimizer->update();
+        if (optimizer->pending() || site->collectives.several()) optimizer->update();
       }
       return;
     }
     std::vector<double> pending{0};
     for (const auto& optimizer : optimizers) pending.push_back(optimizer->pending());
-    pending = site->peers.sum(std::move(pending));
+    pending = site->collectives.all_reduce(std::move(pending));
     for (std::size_t i = 0; i < optimizers.size(); ++i) {
       if (pending[i + 1] > 0) optimizers[i]->update();
     }

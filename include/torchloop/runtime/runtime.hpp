@@ -33,9 +33,9 @@ class Runtime {
   /// The precision that models run in.
   Precision precision() const { return site().precision; }
   /// This process's number in its group, from 0.
-  std::int64_t rank() const { return site().peers.rank(); }
+  std::int64_t rank() const { return site().collectives.rank(); }
   /// The number of processes in the group.
-  std::int64_t size() const { return site().peers.size(); }
+  std::int64_t size() const { return site().collectives.size(); }
   /// One line on what was chosen, and why.
   std::string describe() const { return detail::describe(*state_); }
   /// Waits until the device has done all its work.
@@ -102,7 +102,7 @@ class Runtime {
   Accumulator<N>& sum(Accumulator<N>& totals) const {
     if (!with_others("sum")) return totals;
     for (auto& total : detail::Access::state(totals)) {
-      const auto all = site().peers.gather(total.saved());
+      const auto all = site().collectives.all_gather(total.saved());
       total = {};
       for (const auto& part : all) total.add_saved(part);
     }
@@ -113,7 +113,7 @@ class Runtime {
   ConfusionMatrix& sum(ConfusionMatrix& matrix) const {
     if (!with_others("sum")) return matrix;
     const auto counts = matrix.counts().to(torch::kDouble);
-    site().peers.start_sum(counts)();
+    site().collectives.start_all_reduce(counts)();
     detail::Access::state(matrix) = counts.to(torch::kLong);
     return matrix;
   }

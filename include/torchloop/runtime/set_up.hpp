@@ -53,10 +53,11 @@ inline std::shared_ptr<Parts> set_up(const RuntimeOptions& options) {
   require_precision(device, options.precision);
   // So that a plain `torch::kCUDA` in the user's code means this device, and not the first.
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
-  const Peers peers(group.place, group.place.size > 1 ? group.connect(device) : nullptr);
+  const Collectives collectives(group.place,
+                                group.place.size > 1 ? group.connect(device) : nullptr);
   if (options.seed) at::manual_seed(*options.seed);
   return std::make_shared<Parts>(
-      Parts{std::make_shared<Site>(Site{device, options.precision, peers}),
+      Parts{std::make_shared<Site>(Site{device, options.precision, collectives}),
             why_chosen(options.device, device)});
 }
 
@@ -69,7 +70,9 @@ inline std::string describe(const Parts& parts) {
                            : "",
       ", ", site.precision,
       is_emulated(site.device, site.precision) ? " (emulated here, and much slower than fp32)" : "",
-      site.peers.several() ? c10::str(", rank ", site.peers.rank(), " of ", site.peers.size()) : "",
+      site.collectives.several()
+          ? c10::str(", rank ", site.collectives.rank(), " of ", site.collectives.size())
+          : "",
       ": ", parts.why_this_device);
 }
 

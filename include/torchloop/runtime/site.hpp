@@ -48,7 +48,7 @@ struct Site {
   /// Checks that all processes have the same models and `settings`, and gives them rank 0's
   /// weights. Their random numbers part only now, so that data made earlier is the same on all.
   void align(const std::string& settings = "") {
-    if (!peers.several()) return;
+    if (!collectives.several()) return;
     std::string description;
     Tensors tensors;
     for (const auto& [name, tensor] : weights()) {
@@ -56,9 +56,9 @@ struct Site {
                               tensor.requires_grad() ? "\n" : " without gradient\n");
       tensors.push_back(tensor);
     }
-    peers.require_same(description + settings);
-    peers.broadcast(tensors);
-    if (!forked && peers.rank() > 0) fork_random_state(device, peers.rank());
+    collectives.require_same(description + settings);
+    collectives.broadcast(tensors);
+    if (!forked && collectives.rank() > 0) fork_random_state(device, collectives.rank());
     aligned = forked = true;
   }
 
@@ -68,7 +68,7 @@ struct Site {
 
   torch::Device device;
   Precision precision;
-  Peers peers;
+  Collectives collectives;
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
   /// This process's part of the batch that `Runtime::batches` gave last.
   double share = 1;

@@ -19,7 +19,7 @@ inline State snapshot(const Parts& parts) {
   site.align_once();
   State state;
   State own;
-  site.peers.together([&] {
+  site.collectives.on_all([&] {
     for (const auto& [name, module] : site.models) {
       for (const auto& [key, tensor] : without_ties(weights_of(*module))) {
         state.set(c10::str("model/", name, '/', key), tensor);
@@ -38,7 +38,7 @@ inline State snapshot(const Parts& parts) {
       own.set(c10::str("trainer/", i), saved.ranks.front());
     }
   });
-  const auto ranks = site.peers.gather(own);
+  const auto ranks = site.collectives.all_gather(own);
   state.set("ranks", ranks.size());
   for (std::size_t i = 0; i < ranks.size(); ++i) state.set(c10::str("rank/", i), ranks[i]);
   return state;
@@ -65,12 +65,12 @@ class Restorer {
         whole_(whole),
         ranks_(state.get<std::int64_t>("ranks")) {
     require_positive("checkpoint", "the number of ranks", ranks_);
-    own_ = state.get<State>(c10::str("rank/", site_.peers.rank() % ranks_));
+    own_ = state.get<State>(c10::str("rank/", site_.collectives.rank() % ranks_));
   }
 
   void run() {
     try {
-      site_.peers.together([&] {
+      site_.collectives.on_all([&] {
         prepare_models_and_optimizers();
         load_random_state();
         load_tracked();
@@ -121,7 +121,8 @@ class Restorer {
       set_random_state(device, before);
     });
     set_random_state(site_.device, own_.get<State>("random"));
-    if (site_.peers.rank() >= ranks_) fork_random_state(site_.device, site_.peers.rank());
+    if (site_.collectives.rank() >= ranks_)
+      fork_random_state(site_.device, site_.collectives.rank());
     commits_.emplace_back([this] { site_.forked = true; });
   }
 
@@ -153,7 +154,7 @@ class Restorer {
       }
       auto before = trainer->save();
       before.shared = host_copy(before.shared);
-      before.ranks.resize(static_cast<std::size_t>(site_.peers.size()),
+      before.ranks.resize(static_cast<std::size_t>(site_.collectives.size()),
                           State(before.ranks.front()));
       undo_.emplace_back([trainer, before] { trainer->load(before); });
       trainer->load(saved);
@@ -172,12 +173,12 @@ class Restorer {
 
 inline void save_checkpoint(const Parts& parts, const std::filesystem::path& path) {
   const auto state = snapshot(parts);
-  parts.site->peers.on_first([&] { write_checkpoint(path, state); });
+  parts.site->collectives.on_rank_zero([&] { write_checkpoint(path, state); });
 }
 
 inline void load_checkpoint(Parts& parts, const std::filesystem::path& path) {
   State state;
-  parts.site->peers.together([&] { state = read_checkpoint(path); });
+  parts.site->collectives.on_all([&] { state = read_checkpoint(path); });
   Restorer(parts, state, /*whole=*/false).run();
 }
 

@@ -22,6 +22,7 @@ class Updater {
           std::shared_ptr<torch::optim::Optimizer> given)
       : name(std::move(given_name)), site(std::move(given_site)), optimizer(std::move(given)) {
     if (site->precision == Precision::fp16) loss_scale.emplace(site->device);
+    if (site->collectives.several()) reducer_ = std::make_unique<BucketReducer>(site->collectives);
     rates.notice_changes(*optimizer);
   }
 
@@ -34,14 +35,14 @@ class Updater {
     try {
       const Stashed own(*this);
       WeightedGradients::Arrived arrived;
-      if (overlap && site->peers.several() && !exchange_.started()) {
-        prepare_exchange();
+      if (overlap && site->collectives.several() && !reducer_->started()) {
+        prepare_reducer();
         arrived = [this](std::size_t index, const torch::Tensor& gradient) {
-          exchange_.arrive(site->peers, index, gradient, gradients_.reference());
+          reducer_->on_gradient(index, gradient, gradients_.reference());
         };
       }
       gradients_.backward(loss, weight, scale(), retain_graph, arrived);
-      if (arrived) exchange_.send_rest(site->peers, gradients_.reference());
+      if (arrived) reducer_->start(gradients_.reference());
     } catch (...) {
       discard();  // some parameters have this batch's gradient, and some do not
       throw;
@@ -62,7 +63,7 @@ class Updater {
       const Stashed own(*this);
       if (const auto gradients = averaged(); !gradients.empty()) apply(gradients);
       gradients_.drop_gradients();
-      if (site->peers.several()) site->peers.broadcast(site->buffers());
+      if (site->collectives.several()) site->collectives.broadcast(site->buffers());
     } catch (...) {
       discard();
       throw;
@@ -72,7 +73,7 @@ class Updater {
 
   void discard() {
     gradients_.clear();
-    exchange_.abandon();
+    if (reducer_) reducer_->abandon();
   }
 
   std::string description() {
@@ -131,21 +132,21 @@ class Updater {
     return weight.on_host() && weight.value() == 0;
   }
 
-  void prepare_exchange() {
+  void prepare_reducer() {
     site->align_once();
-    if (!exchange_.lay_out(gradients_.parameters())) return;
-    site->peers.require_same(description());
+    if (!reducer_->set_parameters(gradients_.parameters())) return;
+    site->collectives.require_same(description());
     // Those of the models are equal by now; this is for the rest.
-    site->peers.broadcast(gradients_.parameters());
+    site->collectives.broadcast(gradients_.parameters());
   }
 
   /// The gradients of this update, or none where it is skipped.
   Tensors averaged() {
     auto weight = gradients_.weight();
     auto reference = gradients_.reference();
-    if (site->peers.several()) {
-      if (!exchange_.started()) prepare_exchange();
-      reference = exchange_.finish(site->peers, reference, weight);
+    if (site->collectives.several()) {
+      if (!reducer_->started()) prepare_reducer();
+      reference = reducer_->finish(reference, weight);
       weight = reference;
     }
     auto gradients = gradients_.list();
@@ -183,7 +184,7 @@ class Updater {
   }
 
   WeightedGradients gradients_;
-  Exchange exchange_;
+  std::unique_ptr<GradientReducer> reducer_;  // with several processes
   UpdateGraph graph_;
 };
 

@@ -62,7 +62,7 @@ Feed feed_of(const Site& site, const StepFunction<B>& function, Data& data) {
       raw = portions_of_range(range_in(data), from.batches);
     }
     auto next = on_device(converted<B>(std::move(raw)), site.device);
-    if (!is_split_among_ranks(data)) next = in_step(std::move(next), site.peers);
+    if (!is_split_among_ranks(data)) next = in_step(std::move(next), site.collectives);
     return Next<Work>([&function, next = std::move(next)]() -> std::optional<Work> {
       auto portion = next();
       if (!portion) return std::nullopt;

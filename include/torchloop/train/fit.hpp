@@ -62,7 +62,7 @@ class Fit {
                  course_.updates > options.updates.value_or(course_.updates);
     if (overtaken_) return;
     training_.callbacks.forget_loaded();
-    if (state_.site().peers.several()) state_.site().align(settings());
+    if (state_.site().collectives.several()) state_.site().align(settings());
     notify(&Callback::on_fit_begin);
     settle();
   }
@@ -116,7 +116,7 @@ class Fit {
     if (!state_.save_asked) return;
     state_.save_abandoned = false;
     notify(&Callback::before_save);
-    if (!state_.site().peers.any(state_.save_abandoned)) notify(&Callback::on_save);
+    if (!state_.site().collectives.any(state_.save_abandoned)) notify(&Callback::on_save);
     state_.save_asked = false;
     state_.agree();
   }

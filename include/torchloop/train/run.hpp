@@ -47,10 +47,10 @@ struct RunState {
   /// Adds the means of all processes to a history.
   void record(const Means& means, History& into, bool provisional = false) const {
     Means all;
-    if (!site().peers.several()) {
+    if (!site().collectives.several()) {
       all = means;
     } else {
-      for (const auto& part : site().peers.gather(Access::state(means).saved())) {
+      for (const auto& part : site().collectives.all_gather(Access::state(means).saved())) {
         Access::state(all).add_saved(part);
       }
     }
@@ -62,11 +62,12 @@ struct RunState {
 
   /// Makes what any process asked for hold on all.
   void agree() {
-    if (site().peers.several()) {
-      const auto asked = site().peers.sum({save_asked ? 1. : 0., stop_asked.empty() ? 0. : 1.});
+    if (site().collectives.several()) {
+      const auto asked =
+          site().collectives.all_reduce({save_asked ? 1. : 0., stop_asked.empty() ? 0. : 1.});
       save_asked = asked[0] > 0;
       if (asked[1] > 0) {
-        const auto reasons = site().peers.gather(stop_asked);
+        const auto reasons = site().collectives.all_gather(stop_asked);
         stop_asked = *std::ranges::find_if_not(reasons, &std::string::empty);
       }
     }

@@ -79,7 +79,7 @@ class Slicer {
     site.in_step = true;
     const auto left = c10::make_scope_exit([&] { site.in_step = false; });
     // A filler keeps what the step itself counts the same on all processes, and leaves no trace.
-    if (samples == 0 && work.run && state.training && site.peers.several()) {
+    if (samples == 0 && work.run && state.training && site.collectives.several()) {
       const SavedBuffers buffers(site);
       const auto random = random_state(site.device);
       auto step = Access::make<Step>(state);

@@ -30,8 +30,8 @@ struct Training final : Resumable {
   }
 
   void load(const TrainerState& saved) override {
-    const auto& peers = state().site().peers;
-    const auto rank = static_cast<std::size_t>(peers.rank());
+    const auto& collectives = state().site().collectives;
+    const auto rank = static_cast<std::size_t>(collectives.rank());
     const auto& own = saved.ranks[rank % saved.ranks.size()];
     const auto count = [](const State& from, const char* name) {
       return from.get<std::int64_t>(name);
@@ -43,7 +43,7 @@ struct Training final : Resumable {
                   {count(own, "epoch_batches"), count(own, "epoch_samples")}};
     // Each saved process's partial metrics go to exactly one of today's.
     for (auto from = rank; from < saved.ranks.size();
-         from += static_cast<std::size_t>(peers.size())) {
+         from += static_cast<std::size_t>(collectives.size())) {
       Access::state(course.means).add_saved(saved.ranks[from].get<State>("means"));
     }
     Access::state(state().history) = Records::loaded(saved.shared.get<State>("history"));
