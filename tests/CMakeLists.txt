@@ -10,9 +10,9 @@ endif()
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Og;-Wno-maybe-uninitialized>")
 add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
-file(CONFIGURE OUTPUT first_unit.cpp CONTENT
-     "#define FIRST_UNIT\n#include \"tests/support/everything.cpp\"\n")
-add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/first_unit.cpp)
+file(CONFIGURE OUTPUT without_backends.cpp CONTENT
+     "#define WITHOUT_BACKENDS\n#include \"tests/support/everything.cpp\"\n")
+add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/without_backends.cpp)
 torchloop_program(two_units)
 
 add_executable(release_0_1 compat/release_0_1.cpp)

@@ -3,7 +3,7 @@
 #include <torchloop/backends/cuda_graphs.hpp>
 #include <torchloop/backends/replayer.hpp>
 
-namespace torchloop { inline namespace v1 {
+namespace torchloop { inline namespace v1 { inline namespace TORCHLOOP_CAPTURE_NAMESPACE {
 
 /// Wraps a step so that on CUDA its forward pass, backward pass and update are recorded once for
 /// each batch shape, and then replayed. The step must not read a tensor on the host, and all but
@@ -13,4 +13,4 @@ detail::Captured<Function> captured(Function step) {
   return {std::move(step), &detail::find_capturer};
 }
 
-}}  // namespace torchloop::v1
+}}}  // namespace torchloop::v1::TORCHLOOP_CAPTURE_NAMESPACE

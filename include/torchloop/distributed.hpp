@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <torchloop/backends/join_options.hpp>
+#include <torchloop/backends/macros.hpp>
 #include <torchloop/core/number.hpp>
 #include <torchloop/distributed/group.hpp>
 
@@ -22,6 +23,8 @@ inline void check(const JoinOptions& options) {
   require(seconds > 0 && seconds <= 1e9, "join: timeout must be above 0 and at most 1e9 s, got ",
           seconds);
 }
+
+inline namespace TORCHLOOP_JOIN_NAMESPACE {
 
 inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device device,
                                              [[maybe_unused]] const JoinOptions& options) {
@@ -51,7 +54,11 @@ inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device d
 #endif
 }
 
+}  // namespace TORCHLOOP_JOIN_NAMESPACE
+
 }  // namespace detail
+
+inline namespace TORCHLOOP_JOIN_NAMESPACE {
 
 /// The processes that `mpirun`, `torchrun` or `srun` started; without a launcher, this one alone.
 /// They talk through NCCL on CUDA, and otherwise through MPI.
@@ -80,5 +87,7 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
       detail::GroupState{place, [shared = engine](torch::Device) { return shared; }});
 }
 #endif
+
+}  // namespace TORCHLOOP_JOIN_NAMESPACE
 
 }}  // namespace torchloop::v1

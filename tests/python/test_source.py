@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from conftest import BUILD, ROOT, run
+from conftest import BUILD, ROOT, mpirun, run
 
 LIBRARY = ROOT / "include/torchloop"
 LAYERS = [
@@ -69,11 +69,12 @@ def test_a_public_header_compiles_alone(tmp_path, header):
     compile_text(tmp_path, f"#include <torchloop/{header}>\n", precompiled=False)
 
 
-def test_two_units_of_one_program_include_every_header():
-    """That they link is shown by the build."""
+def test_two_units_with_every_header_and_other_backends_each_keep_their_own():
     public = {f"torchloop/{path.name}" for path in LIBRARY.glob("*.hpp")}
     assert set(includes(ROOT / "tests/support/everything.cpp")) == public
-    assert "2 units" in run(BUILD / "bin/two_units").stdout
+    printed = run(*mpirun(2), BUILD / "bin/two_units").stdout
+    assert printed.count("without: join: several processes on cpu need MPI") == 2
+    assert printed.count("with: group of 2") == 2
 
 
 @pytest.mark.parametrize(

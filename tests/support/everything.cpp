@@ -1,5 +1,13 @@
-// Compiled twice into one program, which links only if every definition in the headers is inline.
+// Compiled twice into one program, header-only, and once without the backends' macros. It links
+// only if every definition in the headers is inline, and each unit must keep its own backends.
 
+#ifdef WITHOUT_BACKENDS
+#undef TORCHLOOP_WITH_CUDA
+#undef TORCHLOOP_WITH_MPI
+#undef TORCHLOOP_WITH_NCCL
+#endif
+
+#include <iostream>
 #include <torchloop/accumulator.hpp>
 #include <torchloop/captured.hpp>
 #include <torchloop/device_guard.hpp>
@@ -8,9 +16,34 @@
 #include <torchloop/torchloop.hpp>
 #include <torchloop/trainer.hpp>
 
-#ifdef FIRST_UNIT
-int first_unit() { return 1; }
+namespace {
+
+void try_backends(const std::string& unit) {
+  const auto attempt = [&](const std::function<std::string()>& work) {
+    try {
+      std::cout << unit + work() + '\n';
+    } catch (const std::exception& error) {
+      std::cout << unit + error.what() + '\n';
+    }
+  };
+  attempt([] {
+    return c10::str("group of ",
+                    torchloop::Runtime({.device = "cpu", .group = torchloop::join()}).size());
+  });
+  attempt([] { return torchloop::detail::find_capturer(torch::kCUDA) ? "captures" : ""; });
+}
+
+}  // namespace
+
+void unit_without_backends();
+
+#ifdef WITHOUT_BACKENDS
+void unit_without_backends() { try_backends("without: "); }
 #else
-int first_unit();
-int main() { return std::printf("%d units\n", first_unit() + 1) < 0 ? 1 : 0; }
+int main() try {
+  unit_without_backends();
+  try_backends("with: ");
+} catch (...) {
+  return 1;
+}
 #endif

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <torchloop/backends/macros.hpp>
 #include <torchloop/core/failure.hpp>
 #include <torchloop/device/capture.hpp>
 
@@ -74,19 +75,20 @@ class CudaCapturer final : public Capturer {
   c10::cuda::CUDAStream side_;
 };
 
-inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
-  return device.is_cuda() ? std::make_shared<CudaCapturer>(device) : nullptr;
-}
-
-#else
-
-inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
-  require(
-      !device.is_cuda(),
-      "captured: this program was built without CUDA's headers; set CUDA_HOME and run CMake again");
-  return nullptr;
-}
-
 #endif
+
+inline namespace TORCHLOOP_CAPTURE_NAMESPACE {
+
+inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
+  if (!device.is_cuda()) return nullptr;
+#ifdef TORCHLOOP_WITH_CUDA
+  return std::make_shared<CudaCapturer>(device);
+#else
+  fail(
+      "captured: this program was built without CUDA's headers; set CUDA_HOME and run CMake again");
+#endif
+}
+
+}  // namespace TORCHLOOP_CAPTURE_NAMESPACE
 
 }}}  // namespace torchloop::v1::detail
