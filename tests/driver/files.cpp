@@ -1,3 +1,4 @@
+#include <torchloop/io/weight_files.hpp>
 #include <torchloop/script.hpp>
 
 #include "examples/finetune/resnet.hpp"

@@ -1,4 +1,5 @@
 #include <random>
+#include <torchloop/io/checkpoint_file.hpp>
 
 #include "tests/support/testing.hpp"
 

@@ -1,3 +1,5 @@
+#include <torchloop/io/safetensors.hpp>
+
 #include "tests/support/testing.hpp"
 
 namespace testing {

@@ -1,4 +1,6 @@
 #include <random>
+#include <torchloop/cpu/caching_allocator.hpp>
+#include <torchloop/cpu/dispatch.hpp>
 
 #include "tests/support/testing.hpp"
 

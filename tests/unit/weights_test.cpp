@@ -1,6 +1,8 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <torchloop/io/crc.hpp>
+#include <torchloop/io/files.hpp>
 
 #include "tests/support/testing.hpp"
 

@@ -4,9 +4,12 @@
 #include <torch/optim/optimizer.h>
 
 #include <concepts>
+#include <torchloop/core/batch.hpp>
 #include <type_traits>
 
-namespace torchloop { inline namespace v1 { namespace detail {
+namespace torchloop { inline namespace v1 {
+
+namespace detail {
 
 template <class T>
 concept LvalueReference = std::is_lvalue_reference_v<T>;
@@ -31,9 +34,17 @@ template <class T>
 using Pointee = std::remove_reference_t<decltype(pointee(std::declval<T&>()))>;
 
 template <class T>
-concept ModuleLike = std::derived_from<Pointee<T>, torch::nn::Module>;
-
-template <class T>
 concept OptimizerLike = std::derived_from<Pointee<T>, torch::optim::Optimizer>;
 
-}}}  // namespace torchloop::v1::detail
+}  // namespace detail
+
+/// A `torch::nn::Module`, or a holder of one, a pointer to one or a `Model`.
+template <class T>
+concept ModuleLike = std::derived_from<detail::Pointee<T>, torch::nn::Module>;
+
+/// What can move to a device: a module, an optimizer, or a batch that is not const.
+template <class T>
+concept Placeable =
+    ModuleLike<T> || detail::OptimizerLike<T> || (BatchLike<T> && !std::is_const_v<T>);
+
+}}  // namespace torchloop::v1

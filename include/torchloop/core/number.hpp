@@ -7,18 +7,22 @@
 #include <string_view>
 #include <torchloop/core/failure.hpp>
 
-namespace torchloop { inline namespace v1 { namespace detail {
+namespace torchloop { inline namespace v1 {
 
-/// A number given as such or as a tensor of one element, which may be on an accelerator.
+/// A number, given as such or as a tensor of one element. One on an accelerator stays there until
+/// it is read.
 class Number {
  public:
+  /// From any arithmetic type.
   template <class T>
     requires std::is_arithmetic_v<T>
   Number(T value) : value_(static_cast<double>(value)) {}
 
+  /// From a tensor of one element, without its graph.
   Number(const torch::Tensor& tensor) {
-    require(tensor.defined(), "expected a number, got an undefined tensor");
-    require(tensor.numel() == 1, "expected a number, got a tensor of shape ", tensor.sizes());
+    detail::require(tensor.defined(), "expected a number, got an undefined tensor");
+    detail::require(tensor.numel() == 1, "expected a number, got a tensor of shape ",
+                    tensor.sizes());
     if (tensor.is_cpu()) {
       value_ = tensor.item<double>();
     } else {
@@ -26,20 +30,25 @@ class Number {
     }
   }
 
-  /// True where `value()` costs no wait.
+  /// Whether `value` needs no wait for a device.
   bool on_host() const { return !tensor_.defined(); }
+  /// Reads the number.
   double value() const { return on_host() ? value_ : tensor_.item<double>(); }
+  /// The number on its accelerator. It is undefined where the number is on the host.
+  const torch::Tensor& tensor() const { return tensor_; }
 
+  /// The number as a tensor with no dimensions.
   torch::Tensor to(torch::Device device, torch::Dtype dtype) const {
     return on_host() ? at::full({}, value_, at::device(device).dtype(dtype))
                      : tensor_.to(device, dtype);
   }
-  const torch::Tensor& tensor() const { return tensor_; }
 
  private:
   double value_ = 0;
   torch::Tensor tensor_;
 };
+
+namespace detail {
 
 /// The widest float that a device has.
 inline torch::Dtype wide_float(torch::Device device) {
@@ -56,4 +65,6 @@ void require_positive(std::string_view operation, std::string_view name, T value
   require(value > 0, operation, ": ", name, " must be positive, got ", value);
 }
 
-}}}  // namespace torchloop::v1::detail
+}  // namespace detail
+
+}}  // namespace torchloop::v1

@@ -16,6 +16,14 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+inline std::vector<torch::Tensor> parameters_of(const torch::optim::Optimizer& optimizer) {
+  std::vector<torch::Tensor> all;
+  for (const auto& group : optimizer.param_groups()) {
+    all.insert(all.end(), group.params().begin(), group.params().end());
+  }
+  return all;
+}
+
 /// What torchloop's optimizers keep for one parameter.
 struct FusedState : torch::optim::OptimizerCloneableParamState<FusedState> {
   torch::Tensor step;

@@ -1,5 +1,18 @@
 #pragma once
 
+#include <torchloop/core/definitions.hpp>
+
+namespace torchloop { inline namespace v1 {
+
+/// From now on, and for the whole process, takes faster ways through some fp32 operations on the
+/// CPU: very small matrix products and sums and, on AMD's processors, large products and attention
+/// with narrow heads. Results change by rounding only. Call it before other threads use LibTorch.
+void tune_cpu_kernels();
+
+}}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
 #include <torch/library.h>
 
 #include <torchloop/cpu/attention.hpp>
@@ -8,10 +21,7 @@
 
 namespace torchloop { inline namespace v1 {
 
-/// From now on, and for the whole process, takes faster ways through some fp32 operations on the
-/// CPU: very small matrix products and sums and, on AMD's processors, large products and attention
-/// with narrow heads. Results change by rounding only. Call it before other threads use LibTorch.
-inline void tune_cpu_kernels() {
+TORCHLOOP_INLINE void tune_cpu_kernels() {
   static const auto library = [] {
     torch::Library made(torch::Library::IMPL, "aten", detail::tuned_key, __FILE__, __LINE__);
     made.impl("mm", TORCH_FN(detail::CpuProducts::mm));
@@ -27,3 +37,5 @@ inline void tune_cpu_kernels() {
 }
 
 }}  // namespace torchloop::v1
+
+#endif

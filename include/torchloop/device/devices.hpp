@@ -29,8 +29,6 @@ inline std::vector<torch::Device> devices() {
   return found;
 }
 
-namespace detail {
-
 /// A device as a caller names it: "auto", "cuda:1", a `torch::Device` or `torch::kCUDA`.
 struct DeviceRequest {
   DeviceRequest(std::string text) : name(std::move(text)) {}
@@ -41,6 +39,8 @@ struct DeviceRequest {
 
   std::string name;
 };
+
+namespace detail {
 
 inline std::string why_no_cuda() {
   if (!at::detail::getCUDAHooks().isBuilt()) {

@@ -12,18 +12,18 @@ namespace torchloop { inline namespace v1 {
 
 /// For one scope, makes a device current and moves modules, optimizers and batches to it, with
 /// their gradients and state. The objects must outlive the guard.
-template <detail::Placeable... Ts>
+template <Placeable... Ts>
 class [[nodiscard]] DeviceGuard {
  public:
   /// Moves the objects. If that throws, none has moved.
-  explicit DeviceGuard(const detail::DeviceRequest& device, Ts&... objects)
+  explicit DeviceGuard(const DeviceRequest& device, Ts&... objects)
       : device_(detail::choose_device(device)), objects_(objects...), current_(device_) {
     const auto list = movables();
     // A parameter is listed before what it owns.
     for (const auto& movable : list) homes_.try_emplace(movable.owner, movable.tensor.device());
     if (!list.empty()) first_home_ = list.front().tensor.device();
     detail::move_tensors(list, [&](const detail::Movable&) { return device_; });
-    settle();
+    after_move();
   }
 
   ~DeviceGuard() {
@@ -55,7 +55,7 @@ class [[nodiscard]] DeviceGuard {
         return home == homes_.end() ? first_home_ : home->second;
       });
       moved_ = false;
-      settle();
+      after_move();
     }
     current_.reset();
   }
@@ -70,8 +70,8 @@ class [[nodiscard]] DeviceGuard {
     return list;
   }
 
-  void settle() const {
-    std::apply([](auto&... objects) { (detail::settle(objects), ...); }, objects_);
+  void after_move() const {
+    std::apply([](auto&... objects) { (detail::after_move(objects), ...); }, objects_);
   }
 
   torch::Device device_;

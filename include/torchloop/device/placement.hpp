@@ -23,9 +23,6 @@ inline void list_parameter(const torch::Tensor& parameter, std::vector<Movable>&
   if (parameter.is_leaf() && parameter.grad().defined()) list.push_back({parameter.grad(), owner});
 }
 
-template <class T>
-concept Placeable = ModuleLike<T> || OptimizerLike<T> || (BatchLike<T> && !std::is_const_v<T>);
-
 template <Placeable T>
 void list_movables(T& object, std::vector<Movable>& list) {
   if constexpr (ModuleLike<T>) {
@@ -85,7 +82,7 @@ void move_tensors(const std::vector<Movable>& list, const Destination& destinati
 
 /// Runs a moved module's own `to`, with which recurrent layers lay their weights out anew.
 template <Placeable T>
-void settle(T& object) {
+void after_move(T& object) {
   if constexpr (ModuleLike<T> && !std::is_const_v<Pointee<T>>) {
     std::vector<Movable> list;
     list_movables(object, list);
@@ -113,7 +110,7 @@ void move_to(torch::Device device, T& object) {
   std::vector<Movable> list;
   list_movables(object, list);
   move_tensors(list, [&](const Movable&) { return device; });
-  settle(object);
+  after_move(object);
 }
 
 }}}  // namespace torchloop::v1::detail

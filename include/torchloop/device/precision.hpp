@@ -25,26 +25,30 @@ inline torch::Dtype dtype_of(Precision precision) {
   return precision == Precision::bf16 ? torch::kBFloat16 : torch::kHalf;
 }
 
-/// A scope in which operations on one kind of device run in a precision.
-class [[nodiscard]] Autocast {
+}  // namespace detail
+
+/// While it lives, operations on one kind of device run in a precision.
+class [[nodiscard]] AutocastScope {
  public:
-  Autocast(c10::DeviceType type, Precision precision)
+  /// With `Precision::fp32` it turns autocast off.
+  AutocastScope(c10::DeviceType type, Precision precision)
       : type_(type),
         was_enabled_(at::autocast::is_autocast_enabled(type)),
         was_caching_(at::autocast::is_autocast_cache_enabled()),
         previous_dtype_(at::autocast::get_autocast_dtype(type)) {
     at::autocast::set_autocast_enabled(type, precision != Precision::fp32);
-    if (precision != Precision::fp32) at::autocast::set_autocast_dtype(type, dtype_of(precision));
+    if (precision != Precision::fp32)
+      at::autocast::set_autocast_dtype(type, detail::dtype_of(precision));
     // A cached cast outlives an update, and one made without gradients cuts the graph.
     at::autocast::set_autocast_cache_enabled(false);
   }
-  ~Autocast() {
+  ~AutocastScope() {
     at::autocast::set_autocast_enabled(type_, was_enabled_);
     at::autocast::set_autocast_dtype(type_, previous_dtype_);
     at::autocast::set_autocast_cache_enabled(was_caching_);
   }
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
+  AutocastScope(const AutocastScope&) = delete;
+  AutocastScope& operator=(const AutocastScope&) = delete;
 
  private:
   c10::DeviceType type_;
@@ -52,6 +56,8 @@ class [[nodiscard]] Autocast {
   bool was_caching_;
   torch::Dtype previous_dtype_;
 };
+
+namespace detail {
 
 class [[nodiscard]] NoAutocast {
   c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset};
@@ -66,7 +72,7 @@ inline void require_precision(torch::Device device, Precision precision) {
   if (precision == Precision::fp32) return;
   std::string cause = "autocast leaves a matrix product in fp32";
   try {
-    const Autocast scope(device.type(), precision);
+    const AutocastScope scope(device.type(), precision);
     const auto one = at::ones({1, 1}, at::device(device).dtype(torch::kFloat));
     if (at::mm(one, one).scalar_type() == dtype_of(precision)) return;
   } catch (const c10::OutOfMemoryError&) {

@@ -2,13 +2,9 @@
 
 #include <filesystem>
 #include <functional>
-#include <set>
 #include <string>
+#include <torchloop/core/definitions.hpp>
 #include <torchloop/core/handles.hpp>
-#include <torchloop/io/matching.hpp>
-#include <torchloop/io/pt_reader.hpp>
-#include <torchloop/io/pt_writer.hpp>
-#include <torchloop/io/safetensors.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 {
@@ -23,25 +19,47 @@ struct LoadOptions {
 
 namespace detail {
 
-inline std::string extension_of(const std::filesystem::path& path) {
-  auto extension = path.extension().string();
-  for (auto& letter : extension) letter = static_cast<char>(std::tolower(letter & 0xff));
-  return extension;
+void load_module(const torch::nn::Module& module, const std::filesystem::path& path,
+                 const LoadOptions& options);
+void save_module(const torch::nn::Module& module, const std::filesystem::path& path);
+void copy_module(const torch::nn::Module& from, const torch::nn::Module& to);
+
+}  // namespace detail
+
+/// Writes a model's parameters and buffers under PyTorch's key names, atomically. The name's
+/// ending chooses the format: `.safetensors`, `.pt` or `.pth`.
+template <ModuleLike Module>
+void save_weights(const Module& model, const std::filesystem::path& path) {
+  detail::save_module(detail::pointee(model), path);
 }
 
-inline std::vector<Stored> open_weights(const std::filesystem::path& path) {
-  if (extension_of(path) == ".json") return open_shards(path);
-  const auto file = open_bytes(path);
-  // By content, since people also name these files .bin, .ckpt and .pth.tar.
-  const auto start = file.text(0, std::min<std::uint64_t>(file.size, 9));
-  const bool braced = start.size() == 9 && start.back() == '{';
-  const bool safetensors =
-      braced || (extension_of(path) == ".safetensors" && !start.starts_with("PK\3\4"));
-  return safetensors ? open_safetensors(file).tensors : open_pt(file);
+/// Loads a safetensors file, an index of shards or a `torch.save`d state dict: all of it, or
+/// nothing. Other float types are converted to the model's.
+template <ModuleLike Module>
+void load_weights(const Module& model, const std::filesystem::path& path,
+                  const LoadOptions& options = {}) {
+  detail::load_module(detail::pointee(model), path, options);
 }
 
-inline void load_module(const torch::nn::Module& module, const std::filesystem::path& path,
-                        const LoadOptions& options) {
+/// Copies parameters and buffers between two models of one structure, on any devices.
+template <ModuleLike From, ModuleLike To>
+void copy_weights(const From& from, const To& to) {
+  detail::copy_module(detail::pointee(from), detail::pointee(to));
+}
+
+}}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <set>
+#include <torchloop/io/matching.hpp>
+#include <torchloop/io/pt_writer.hpp>
+#include <torchloop/io/weight_files.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
+                                  const std::filesystem::path& path, const LoadOptions& options) {
   const auto skipped = [&](const std::string& key) {
     return std::ranges::any_of(options.skip,
                                [&](const auto& start) { return key.starts_with(start); });
@@ -62,7 +80,8 @@ inline void load_module(const torch::nn::Module& module, const std::filesystem::
       .run();
 }
 
-inline void save_module(const torch::nn::Module& module, const std::filesystem::path& path) {
+TORCHLOOP_INLINE void save_module(const torch::nn::Module& module,
+                                  const std::filesystem::path& path) {
   const auto extension = extension_of(path);
   const bool safetensors = extension == ".safetensors";
   require(safetensors || extension == ".pt" || extension == ".pth", "save_weights: the name ",
@@ -74,30 +93,11 @@ inline void save_module(const torch::nn::Module& module, const std::filesystem::
   });
 }
 
-}  // namespace detail
-
-/// Writes a model's parameters and buffers under PyTorch's key names, atomically. The name's
-/// ending chooses the format: `.safetensors`, `.pt` or `.pth`.
-template <detail::ModuleLike Module>
-void save_weights(const Module& model, const std::filesystem::path& path) {
-  detail::save_module(detail::pointee(model), path);
-}
-
-/// Loads a safetensors file, an index of shards or a `torch.save`d state dict: all of it, or
-/// nothing. Other float types are converted to the model's.
-template <detail::ModuleLike Module>
-void load_weights(const Module& model, const std::filesystem::path& path,
-                  const LoadOptions& options = {}) {
-  detail::load_module(detail::pointee(model), path, options);
-}
-
-/// Copies parameters and buffers between two models of one structure, on any devices.
-template <detail::ModuleLike From, detail::ModuleLike To>
-void copy_weights(const From& from, const To& to) {
-  detail::match_weights(detail::weights_of(detail::pointee(to)),
-                        detail::as_if_stored(detail::weights_of(detail::pointee(from))),
-                        "copy_weights: the models differ")
+TORCHLOOP_INLINE void copy_module(const torch::nn::Module& from, const torch::nn::Module& to) {
+  match_weights(weights_of(to), as_if_stored(weights_of(from)), "copy_weights: the models differ")
       .run();
 }
 
-}}  // namespace torchloop::v1
+}}}  // namespace torchloop::v1::detail
+
+#endif

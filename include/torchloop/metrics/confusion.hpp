@@ -4,6 +4,7 @@
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/state.hpp>
 #include <torchloop/metrics/functions.hpp>
+#include <torchloop/metrics/targets.hpp>
 
 namespace torchloop { inline namespace v1 {
 

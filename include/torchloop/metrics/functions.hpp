@@ -2,122 +2,121 @@
 
 #include <string>
 #include <string_view>
+#include <torchloop/core/definitions.hpp>
 #include <torchloop/core/number.hpp>
-#include <torchloop/device/precision.hpp>
-#include <torchloop/metrics/squared_error.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 {
 
-namespace detail {
-
-/// Checks class scores of shape [N, C, ...] against indices [N, ...] or probabilities [N, C, ...].
-/// Returns whether they are probabilities.
-inline bool check_classes(std::string_view operation, const torch::Tensor& output,
-                          const torch::Tensor& target) {
-  require(target.defined(), operation, ": the batch has no target");
-  require(output.dim() >= 2 && output.size(1) >= 2, operation,
-          ": the output must have shape [samples, classes, ...] with two classes or more, got ",
-          output.sizes());
-  if (target.sizes() == output.sizes() && target.is_floating_point()) return true;
-  require(target.dim() == output.dim() - 1 && target.size(0) == output.size(0) &&
-              target.sizes().slice(1) == output.sizes().slice(2),
-          operation, ": an output of shape ", output.sizes(), " does not fit a target of shape ",
-          target.sizes());
-  require(!target.is_floating_point(), operation, ": class indices must be integers, got ",
-          target.scalar_type());
-  return false;
-}
-
-inline torch::Tensor true_classes(std::string_view operation, const torch::Tensor& output,
-                                  const torch::Tensor& target) {
-  return check_classes(operation, output, target) ? target.argmax(1) : target.to(torch::kLong);
-}
-
-inline void require_same_shape(std::string_view operation, const torch::Tensor& output,
-                               const torch::Tensor& target) {
-  require(target.defined(), operation, ": the batch has no target");
-  require(output.sizes() == target.sizes(), operation, ": the output has shape ", output.sizes(),
-          " and the target ", target.sizes());
-}
-
+/// The type of `cross_entropy`.
 struct CrossEntropy {
   static constexpr std::string_view name = "cross_entropy";
-  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    const bool probabilities = check_classes(name, output, target);
-    return at::cross_entropy_loss(at_least_float(output),
-                                  probabilities ? target : target.to(torch::kLong));
-  }
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
+/// The type of `mse`.
 struct MeanSquaredError {
   static constexpr std::string_view name = "mse";
-  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    require_same_shape(name, output, target);
-    const auto wide = at_least_float(output);
-    const auto wanted = target.to(wide.scalar_type());
-    return SquaredError::pays(wide, wanted) ? SquaredError::apply(wide, wanted)
-                                            : at::mse_loss(wide, wanted);
-  }
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
+/// The type of `mae`.
 struct MeanAbsoluteError {
   static constexpr std::string_view name = "mae";
-  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    require_same_shape(name, output, target);
-    return (at_least_float(output) - target).abs().mean();
-  }
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
-struct TopK {
-  std::string name;
-  std::int64_t k;
-  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    const auto classes = true_classes(name, output, target).unsqueeze(1);
-    const auto best = std::get<1>(output.topk(std::min(k, output.size(1)), 1));
-    return (best == classes).any(1).mean(wide_float(output.device()));
-  }
-};
-
+/// The type of `accuracy`.
 struct Accuracy {
   static constexpr std::string_view name = "accuracy";
-  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const {
-    const auto classes = true_classes(name, output, target);
-    return (output.argmax(1) == classes).mean(wide_float(output.device()));
-  }
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
+/// What `top_k` returns.
+struct TopKAccuracy {
+  std::string name;
+  std::int64_t k;
+  torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
+};
+
+/// What `named` returns.
 template <class Function>
-struct Named {
+struct NamedMetric {
   std::string name;
   mutable Function function;
   auto operator()(const auto& output, const auto& target) const { return function(output, target); }
 };
 
-}  // namespace detail
-
 /// The mean cross-entropy of scores [N, C, ...] against class indices or probabilities.
-inline constexpr detail::CrossEntropy cross_entropy{};
+inline constexpr CrossEntropy cross_entropy{};
 
 /// The mean squared error of two tensors of one shape.
-inline constexpr detail::MeanSquaredError mse{};
+inline constexpr MeanSquaredError mse{};
 
 /// The fraction of samples whose highest score is the target's class.
-inline constexpr detail::Accuracy accuracy{};
+inline constexpr Accuracy accuracy{};
 
 /// The mean absolute error of two tensors of one shape.
-inline constexpr detail::MeanAbsoluteError mae{};
+inline constexpr MeanAbsoluteError mae{};
 
 /// The fraction of samples whose class is among the `k` highest scores, named "top5_accuracy".
-inline detail::TopK top_k(std::int64_t k) {
+inline TopKAccuracy top_k(std::int64_t k) {
   detail::require_positive("top_k", "k", k);
   return {c10::str("top", k, "_accuracy"), k};
 }
 
 /// Gives a metric `function(output, target)` the name under which `supervised` reports it.
 template <class Function>
-detail::Named<Function> named(std::string name, Function function) {
+NamedMetric<Function> named(std::string name, Function function) {
   return {std::move(name), std::move(function)};
 }
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/device/precision.hpp>
+#include <torchloop/metrics/squared_error.hpp>
+#include <torchloop/metrics/targets.hpp>
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE torch::Tensor CrossEntropy::operator()(const torch::Tensor& output,
+                                                        const torch::Tensor& target) const {
+  const bool probabilities = detail::check_classes(name, output, target);
+  return at::cross_entropy_loss(detail::at_least_float(output),
+                                probabilities ? target : target.to(torch::kLong));
+}
+
+TORCHLOOP_INLINE torch::Tensor MeanSquaredError::operator()(const torch::Tensor& output,
+                                                            const torch::Tensor& target) const {
+  using detail::SquaredError;
+  detail::require_same_shape(name, output, target);
+  const auto wide = detail::at_least_float(output);
+  const auto wanted = target.to(wide.scalar_type());
+  return SquaredError::pays(wide, wanted) ? SquaredError::apply(wide, wanted)
+                                          : at::mse_loss(wide, wanted);
+}
+
+TORCHLOOP_INLINE torch::Tensor MeanAbsoluteError::operator()(const torch::Tensor& output,
+                                                             const torch::Tensor& target) const {
+  detail::require_same_shape(name, output, target);
+  return (detail::at_least_float(output) - target).abs().mean();
+}
+
+TORCHLOOP_INLINE torch::Tensor Accuracy::operator()(const torch::Tensor& output,
+                                                    const torch::Tensor& target) const {
+  const auto classes = detail::true_classes(name, output, target);
+  return (output.argmax(1) == classes).mean(detail::wide_float(output.device()));
+}
+
+TORCHLOOP_INLINE torch::Tensor TopKAccuracy::operator()(const torch::Tensor& output,
+                                                        const torch::Tensor& target) const {
+  const auto classes = detail::true_classes(name, output, target).unsqueeze(1);
+  const auto best = std::get<1>(output.topk(std::min(k, output.size(1)), 1));
+  return (best == classes).any(1).mean(detail::wide_float(output.device()));
+}
+
+}}  // namespace torchloop::v1
+
+#endif

@@ -6,8 +6,8 @@
 #include <functional>
 #include <memory>
 #include <torchloop/core/number.hpp>
+#include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
-#include <torchloop/optim/fused.hpp>
 #include <unordered_map>
 #include <vector>
 

@@ -4,7 +4,6 @@
 #include <optional>
 #include <torchloop/core/handles.hpp>
 #include <torchloop/optim/fused.hpp>
-#include <unordered_map>
 #include <vector>
 
 namespace torchloop { inline namespace v1 {
@@ -34,7 +33,7 @@ class ParameterGroup {
 
   /// All parameters of a model or a submodule.
   template <class Module>
-    requires detail::ModuleLike<const Module>
+    requires ModuleLike<const Module>
   ParameterGroup(const Module& module, const ParameterGroupOptions& options = {})
       : ParameterGroup(detail::pointee(module).parameters(), options) {}
 
@@ -48,44 +47,27 @@ class ParameterGroup {
   ParameterGroupOptions options_;
 };
 
-namespace detail {
-
-/// What an optimizer trains: anything that makes a group, or a list of such.
-struct Trained {
+/// What an optimizer trains: anything that makes a `ParameterGroup`, or a list of such.
+struct ParameterGroups {
   template <std::convertible_to<ParameterGroup> One>
-  Trained(const One& one) : groups{ParameterGroup(one)} {}
-  Trained(std::initializer_list<ParameterGroup> list) : groups(list) {}
-  Trained(std::vector<ParameterGroup> list) : groups(std::move(list)) {}
-
-  /// A tied weight comes once, so that it is updated once.
-  std::vector<torch::optim::OptimizerParamGroup> for_libtorch() const {
-    std::vector<torch::optim::OptimizerParamGroup> result;
-    std::unordered_map<const void*, const ParameterGroup*> owners;
-    for (const auto& group : groups) {
-      Tensors own;
-      for (const auto& parameter : group.parameters()) {
-        if (!parameter.defined()) continue;
-        require(parameter.is_leaf(), "optimizer: a tensor of shape ", parameter.sizes(),
-                " is the result of an operation, not a parameter");
-        const auto [owner, fresh] = owners.try_emplace(parameter.unsafeGetTensorImpl(), &group);
-        if (fresh) own.push_back(parameter);
-        require(owner->second->options() == group.options(), "optimizer: a parameter of shape ",
-                parameter.sizes(), " is in two groups with different options");
-      }
-      result.emplace_back(std::move(own));
-    }
-    require(!owners.empty(), "optimizer: there are no parameters to train");
-    return result;
-  }
+  ParameterGroups(const One& one) : groups{ParameterGroup(one)} {}
+  ParameterGroups(std::initializer_list<ParameterGroup> list) : groups(list) {}
+  ParameterGroups(std::vector<ParameterGroup> list) : groups(std::move(list)) {}
 
   std::vector<ParameterGroup> groups;
 };
 
+namespace detail {
+
+/// The groups as LibTorch takes them. A tied weight comes once, so that it is updated once.
+std::vector<torch::optim::OptimizerParamGroup> for_libtorch(
+    const std::vector<ParameterGroup>& groups);
+
 template <class T, class Options>
-std::shared_ptr<T> make_optimizer(const Trained& trained, const Options& options) {
+std::shared_ptr<T> make_optimizer(const ParameterGroups& trained, const Options& options) {
   constexpr bool fused = std::derived_from<T, FusedOptimizer>;
   if constexpr (!fused) require_not_negative("optimizer", "lr", options.get_lr());
-  auto optimizer = std::make_shared<T>(trained.for_libtorch(), options);
+  auto optimizer = std::make_shared<T>(for_libtorch(trained.groups), options);
   // Set afterwards: LibTorch would fill a group's other options with the class's defaults.
   for (std::size_t i = 0; i < trained.groups.size(); ++i) {
     const auto& own = trained.groups[i].options();
@@ -106,3 +88,34 @@ std::shared_ptr<T> make_optimizer(const Trained& trained, const Options& options
 }  // namespace detail
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <unordered_map>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+TORCHLOOP_INLINE std::vector<torch::optim::OptimizerParamGroup> for_libtorch(
+    const std::vector<ParameterGroup>& groups) {
+  std::vector<torch::optim::OptimizerParamGroup> result;
+  std::unordered_map<const void*, const ParameterGroup*> owners;
+  for (const auto& group : groups) {
+    Tensors own;
+    for (const auto& parameter : group.parameters()) {
+      if (!parameter.defined()) continue;
+      require(parameter.is_leaf(), "optimizer: a tensor of shape ", parameter.sizes(),
+              " is the result of an operation, not a parameter");
+      const auto [owner, fresh] = owners.try_emplace(parameter.unsafeGetTensorImpl(), &group);
+      if (fresh) own.push_back(parameter);
+      require(owner->second->options() == group.options(), "optimizer: a parameter of shape ",
+              parameter.sizes(), " is in two groups with different options");
+    }
+    result.emplace_back(std::move(own));
+  }
+  require(!owners.empty(), "optimizer: there are no parameters to train");
+  return result;
+}
+
+}}}  // namespace torchloop::v1::detail
+
+#endif

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <torchloop/device/capture.hpp>
+#include <torchloop/optim/bundle.hpp>
 #include <torchloop/optim/clipping.hpp>
 #include <torchloop/optim/fused.hpp>
 #include <vector>
@@ -45,7 +46,7 @@ class UpdateGraph {
           reinterpret_cast<std::uintptr_t>(tensor.defined() ? tensor.const_data_ptr() : nullptr));
     };
     for (auto& group : optimizer.param_groups()) {
-      const auto& options = FusedOptimizer::options_of(group);
+      const auto& options = fused_options_of(group);
       for (const double value : options.fixed()) {
         signature.push_back(std::bit_cast<std::uint64_t>(value));
       }

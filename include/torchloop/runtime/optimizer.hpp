@@ -12,7 +12,7 @@ namespace torchloop { inline namespace v1 {
 struct BackwardOptions {
   /// How much this loss counts in the update: a number or a tensor of one element. By default it
   /// is the batch's sample count in `minimize`, and 1 in `backward`.
-  std::optional<detail::Number> weight{};
+  std::optional<Number> weight{};
   /// Keeps the graph for another backward pass.
   bool retain_graph = false;
 };

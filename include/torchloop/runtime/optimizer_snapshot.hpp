@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <torchloop/io/matching.hpp>
+#include <torchloop/optim/bundle.hpp>
 #include <torchloop/runtime/updater.hpp>
 #include <unordered_map>
 

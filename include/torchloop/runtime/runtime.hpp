@@ -56,8 +56,8 @@ class Runtime {
 
   /// Makes `SGD`, `Adam` or `AdamW` for a model, a list of parameters, or a braced list of those
   /// and of `ParameterGroup`s.
-  template <std::derived_from<detail::FusedOptimizer> T>
-  Optimizer optimizer(const std::string& name, const detail::Trained& trained,
+  template <std::derived_from<FusedOptimizer> T>
+  Optimizer optimizer(const std::string& name, const ParameterGroups& trained,
                       const typename T::Options& options = {}) const {
     return optimizer(name, detail::make_optimizer<T>(trained, options));
   }
@@ -65,7 +65,7 @@ class Runtime {
   /// Makes one of LibTorch's optimizers, with its own options.
   template <std::derived_from<torch::optim::Optimizer> T,
             std::derived_from<torch::optim::OptimizerOptions> Options>
-  Optimizer optimizer(const std::string& name, const detail::Trained& trained,
+  Optimizer optimizer(const std::string& name, const ParameterGroups& trained,
                       const Options& options) const {
     return optimizer(name, detail::make_optimizer<T>(trained, options));
   }
@@ -92,7 +92,7 @@ class Runtime {
   }
 
   /// A scope in which operations outside `net(...)` also run in the runtime's precision.
-  [[nodiscard]] detail::Autocast autocast() const { return {device().type(), precision()}; }
+  [[nodiscard]] AutocastScope autocast() const { return {device().type(), precision()}; }
 
   /// A scope without gradients, with all models in eval mode. Each submodule gets its mode back.
   [[nodiscard]] detail::Evaluating evaluating() const { return detail::Evaluating(site()); }

@@ -16,7 +16,7 @@ namespace torchloop { inline namespace v1 {
 struct RuntimeOptions {
   /// "auto", "cpu", "cuda", "cuda:1", "mps", "xpu", a `torch::Device` or `torch::kCUDA`. One that
   /// is absent is a failure. Without an index, each process of a group takes its own.
-  detail::DeviceRequest device = "auto";
+  DeviceRequest device = "auto";
   /// One that the device lacks is a failure.
   Precision precision = Precision::fp32;
   /// Seeds LibTorch's generators. Without it they stay as they are.

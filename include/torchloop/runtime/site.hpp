@@ -16,9 +16,9 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Where training happens, and on which models. A runtime shares it with its handles.
 struct Site {
   /// Does nothing in fp32, so that a scope of the user's own holds.
-  std::optional<Autocast> autocast() const {
+  std::optional<AutocastScope> autocast() const {
     if (precision == Precision::fp32) return std::nullopt;
-    return std::optional<Autocast>(std::in_place, device.type(), precision);
+    return std::optional<AutocastScope>(std::in_place, device.type(), precision);
   }
 
   /// All models' parameters and buffers, as "model/key".

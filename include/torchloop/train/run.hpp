@@ -119,7 +119,7 @@ class Run {
   const Means& means() const { return state_.course.means; }
 
   /// Reports a value of the callback's own. Its mean over the epoch becomes "train/NAME".
-  void mean(std::string_view name, const detail::Number& value) {
+  void mean(std::string_view name, const Number& value) {
     detail::Access::state(state_.course.means).add("train/", name, value, 1);
   }
 

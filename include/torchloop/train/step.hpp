@@ -85,8 +85,8 @@ class Step {
 
   /// Reports a mean over this batch, as "train/NAME" or "valid/NAME". Its weight in the epoch's
   /// mean is by default the batch's sample count. Nothing waits for the device.
-  void mean(std::string_view name, const detail::Number& value,
-            const std::optional<detail::Number>& weight = std::nullopt) {
+  void mean(std::string_view name, const Number& value,
+            const std::optional<Number>& weight = std::nullopt) {
     if (state_.samples == 0) return;
     if (state_.tape != nullptr) {
       state_.tape->means.push_back({std::string(name), value, weight});

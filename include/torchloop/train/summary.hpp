@@ -89,7 +89,7 @@ inline std::string summary_of(const torch::nn::Module& module) {
 
 /// A table of a model's layers with their parameters and memory. Tied weights count once in the
 /// total.
-template <detail::ModuleLike Module>
+template <ModuleLike Module>
 std::string summary(const Module& model) {
   return detail::summary_of(detail::pointee(model));
 }

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <torch/types.h>
+
+#include <string_view>
+#include <torchloop/core/failure.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Checks class scores of shape [N, C, ...] against indices [N, ...] or probabilities [N, C, ...].
+/// Returns whether they are probabilities.
+inline bool check_classes(std::string_view operation, const torch::Tensor& output,
+                          const torch::Tensor& target) {
+  require(target.defined(), operation, ": the batch has no target");
+  require(output.dim() >= 2 && output.size(1) >= 2, operation,
+          ": the output must have shape [samples, classes, ...] with two classes or more, got ",
+          output.sizes());
+  if (target.sizes() == output.sizes() && target.is_floating_point()) return true;
+  require(target.dim() == output.dim() - 1 && target.size(0) == output.size(0) &&
+              target.sizes().slice(1) == output.sizes().slice(2),
+          operation, ": an output of shape ", output.sizes(), " does not fit a target of shape ",
+          target.sizes());
+  require(!target.is_floating_point(), operation, ": class indices must be integers, got ",
+          target.scalar_type());
+  return false;
+}
+
+inline torch::Tensor true_classes(std::string_view operation, const torch::Tensor& output,
+                                  const torch::Tensor& target) {
+  return check_classes(operation, output, target) ? target.argmax(1) : target.to(torch::kLong);
+}
+
+inline void require_same_shape(std::string_view operation, const torch::Tensor& output,
+                               const torch::Tensor& target) {
+  require(target.defined(), operation, ": the batch has no target");
+  require(output.sizes() == target.sizes(), operation, ": the output has shape ", output.sizes(),
+          " and the target ", target.sizes());
+}
+
+}}}  // namespace torchloop::v1::detail
