@@ -38,6 +38,8 @@ add_library(torchloop::distributed ALIAS torchloop_distributed)
 set_target_properties(torchloop_distributed PROPERTIES EXPORT_NAME distributed)
 target_link_libraries(torchloop_distributed INTERFACE torchloop torchloop::engines)
 
+include(cmake/Precompiled.cmake)
+
 if(TORCHLOOP_INSTALL)
   include(cmake/Install.cmake)
 endif()

@@ -17,13 +17,26 @@ target_include_directories(program_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(program_settings INTERFACE -Wall -Wextra -Wpedantic -Wconversion -Wshadow
                        $<$<BOOL:${TORCHLOOP_WERROR}>:-Werror>)
 
-file(CONFIGURE OUTPUT precompiled.cpp CONTENT "")
-add_library(precompiled OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/precompiled.cpp)
-target_link_libraries(precompiled PRIVATE program_settings)
-target_precompile_headers(precompiled PRIVATE <torch/torch.h> <nlohmann/json.hpp>)
+file(CONFIGURE OUTPUT libtorch_header.cpp CONTENT "")
+add_library(libtorch_header OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/libtorch_header.cpp)
+target_link_libraries(libtorch_header PRIVATE program_settings)
+target_precompile_headers(libtorch_header PRIVATE <torch/torch.h> <nlohmann/json.hpp>)
+
+# torchloop_header_only_program(TARGET LIBRARY...)
+function(torchloop_header_only_program target)
+  target_link_libraries(${target} PRIVATE program_settings ${ARGN})
+  target_precompile_headers(${target} REUSE_FROM libtorch_header)
+endfunction()
+
+if(PROJECT_IS_TOP_LEVEL)
+  # A precompiled header serves only code that is compiled as it was, so with no -fPIC.
+  set_target_properties(torchloop_precompiled PROPERTIES POSITION_INDEPENDENT_CODE OFF
+                        CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
+                        CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+  torchloop_header_only_program(torchloop_precompiled)
+endif()
 
 # torchloop_program(TARGET LIBRARY...)
 function(torchloop_program target)
-  target_link_libraries(${target} PRIVATE program_settings ${ARGN})
-  target_precompile_headers(${target} REUSE_FROM precompiled)
+  torchloop_header_only_program(${target} torchloop::precompiled ${ARGN})
 endfunction()

@@ -28,6 +28,8 @@ def flags_in(build: Path) -> list[str]:
         word
         for i, word in enumerate(words)
         if before[i] == "-isystem" or word.startswith(("-isystem", "-I", "-D", "-std", "-W"))
+        # Header-only, so that the library's definitions are checked too.
+        if word != "-DTORCHLOOP_PRECOMPILED"
     ]
 
 

@@ -13,10 +13,10 @@ add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 file(CONFIGURE OUTPUT without_backends.cpp CONTENT
      "#define WITHOUT_BACKENDS\n#include \"tests/support/everything.cpp\"\n")
 add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/without_backends.cpp)
-torchloop_program(two_units)
+torchloop_header_only_program(two_units)
 
 add_executable(release_0_1 compat/release_0_1.cpp)
-torchloop_program(release_0_1)
+torchloop_header_only_program(release_0_1)
 
 add_library(test_support OBJECT support/main.cpp support/simulated.cpp)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)

@@ -12,5 +12,5 @@ else()
 endif()
 
 add_executable(train main.cpp)
-target_link_libraries(train PRIVATE torchloop::torchloop)
+target_link_libraries(train PRIVATE torchloop::precompiled)
 target_precompile_headers(train PRIVATE <torch/torch.h> <torchloop/torchloop.hpp>)

@@ -35,7 +35,7 @@ def compile_text(folder, text, precompiled=True, status=0):
     """Compiles as the examples are, with warnings as errors."""
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     command = next(
-        entry["command"] for entry in entries if "/precompiled.cpp.o" in entry["command"]
+        entry["command"] for entry in entries if "/libtorch_header.cpp.o" in entry["command"]
     )
     command = command.partition(" -o ")[0]
     if not precompiled:
