@@ -1,4 +1,4 @@
 // The one source file of torchloop::precompiled: see include/torchloop/core/definitions.hpp.
 
-#include <torchloop/captured.hpp>
+#include <torchloop/backends/captured_step.hpp>
 #include <torchloop/torchloop.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <torchloop/backends/captured_step.hpp>
 #include <torchloop/backends/cuda_graphs.hpp>
-#include <torchloop/backends/replayer.hpp>
 
 namespace torchloop { inline namespace v1 { inline namespace TORCHLOOP_CAPTURE_NAMESPACE {
 
@@ -9,8 +9,8 @@ namespace torchloop { inline namespace v1 { inline namespace TORCHLOOP_CAPTURE_N
 /// each batch shape, and then replayed. The step must not read a tensor on the host, and all but
 /// the batch's tensors and the weights must stay as they were. Elsewhere it runs as it is.
 template <class Function>
-detail::Captured<Function> captured(Function step) {
-  return {std::move(step), &detail::find_capturer};
+CapturedStep<Function> captured(Function step) {
+  return detail::Access::make<CapturedStep<Function>>(std::move(step), &detail::find_capturer);
 }
 
 }}}  // namespace torchloop::v1::TORCHLOOP_CAPTURE_NAMESPACE

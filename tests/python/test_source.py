@@ -13,6 +13,7 @@ LAYERS = [
     ["device"],
     ["cpu", "data", "metrics", "optim", "io"],
     ["distributed"],
+    ["checkpoint"],
     ["runtime"],
     ["train"],
     ["callbacks"],
@@ -62,6 +63,12 @@ def test_each_folder_includes_only_from_the_rows_above_it():
         for name in includes(LIBRARY / "torchloop.hpp")
         if re.search("backends|captured|distributed|script", name)
     ]
+
+
+def test_callbacks_use_only_what_users_have():
+    for path in LIBRARY.glob("callbacks/*.hpp"):
+        assert not re.search(r"\b(Access|TrainerState|RuntimeState)\b", path.read_text()), path
+    assert "detail" not in (LIBRARY / "callbacks/weight_average.hpp").read_text()
 
 
 @pytest.mark.parametrize("header", sorted(path.name for path in LIBRARY.glob("*.hpp")))

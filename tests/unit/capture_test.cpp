@@ -8,7 +8,7 @@ namespace {
 /// `tl::captured`, with the simulated device's recorder where there is no CUDA.
 StepFunction recorded(const StepFunction& step) {
   if (!simulated::install()) return tl::captured(step);
-  return tl::detail::Captured(step, &simulated::find_capturer);
+  return tl::detail::Access::make<tl::CapturedStep<StepFunction>>(step, &simulated::find_capturer);
 }
 
 struct Capturable {

@@ -6,8 +6,10 @@
 #include <memory>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/device/capture.hpp>
-#include <torchloop/runtime/optimizer_snapshot.hpp>
+#include <torchloop/runtime/runtime_state.hpp>
+#include <torchloop/runtime/saved_optimizer.hpp>
 #include <torchloop/train/step.hpp>
+#include <torchloop/train/tape.hpp>
 #include <utility>
 #include <vector>
 
@@ -26,15 +28,15 @@ class Replayer {
   /// Runs `body` on a batch's tensors, or does the same by a replay.
   void run(Step& step, const Tensors& batch, const Body& body) {
     const auto& state = Access::state(step);
-    if (find_) capturer_ = std::exchange(find_, nullptr)(state.parts->site->device);
-    for (const auto& updater : state.parts->optimizers) {
+    if (find_) capturer_ = std::exchange(find_, nullptr)(state.runtime->replica->device);
+    for (const auto& updater : state.runtime->optimizers) {
       if (!updater->capturer) updater->capturer = capturer_;
     }
     if (!capturer_ || !state.training || state.samples == 0) {
       body(step, batch);
       return;
     }
-    if (!recordings_.empty() && fingerprint(*state.parts) != fingerprint_) recordings_.clear();
+    if (!recordings_.empty() && fingerprint(*state.runtime) != fingerprint_) recordings_.clear();
     const auto shapes = shapes_of(batch);
     if (const auto found = recordings_.find(shapes); found != recordings_.end()) {
       replay(step, found->second, batch);
@@ -74,32 +76,32 @@ class Replayer {
   }
 
   /// What a recording takes for granted: where the weights are, which are frozen, and each mode.
-  Key fingerprint(const Parts& parts) const {
-    Key key{std::ssize(parts.site->models), std::ssize(parts.optimizers)};
+  Key fingerprint(const RuntimeState& runtime) const {
+    Key key{std::ssize(runtime.replica->models), std::ssize(runtime.optimizers)};
     for (const auto& module : modules_) key.push_back(module->is_training());
     for (const auto& tensor : weights_) {
       key.push_back(reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()));
       key.push_back(tensor.requires_grad());
     }
-    for (const auto& updater : parts.optimizers) {
+    for (const auto& updater : runtime.optimizers) {
       key.push_back(std::ssize(updater->optimizer->param_groups()));
     }
     return key;
   }
 
-  void watch(const Parts& parts) {
+  void watch(const RuntimeState& runtime) {
     modules_.clear();
     weights_.clear();
-    for (const auto& [name, module] : parts.site->models) {
+    for (const auto& [name, module] : runtime.replica->models) {
       for (const auto& inner : module->modules()) modules_.push_back(inner);
     }
-    for (const auto& weight : parts.site->weights()) weights_.push_back(weight.second);
-    for (const auto& updater : parts.optimizers) {
+    for (const auto& weight : runtime.replica->weights()) weights_.push_back(weight.second);
+    for (const auto& updater : runtime.optimizers) {
       for (const auto& named : loose_among(named_parameters_of(*updater))) {
         weights_.push_back(named.second);
       }
     }
-    fingerprint_ = fingerprint(parts);
+    fingerprint_ = fingerprint(runtime);
   }
 
   static void write(StepState state, Tape& tape, const Tensors& batch, const Body& body) {
@@ -116,7 +118,7 @@ class Replayer {
     }
     recording.graph =
         capturer_->capture([&] { write(state, recording.tape, recording.inputs, body); });
-    watch(*state.parts);
+    watch(*state.runtime);
     return recordings_[shapes] = std::move(recording);
   }
 
@@ -143,25 +145,6 @@ class Replayer {
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   Tensors weights_;
   Key fingerprint_;
-};
-
-template <class Function>
-class Captured {
- public:
-  Captured(Function function, FindCapturer find)
-      : function_(std::move(function)), replayer_(std::make_shared<Replayer>(std::move(find))) {}
-
-  template <BatchLike B>
-    requires std::invocable<Function&, Step&, B>
-  void operator()(Step& step, B batch) {
-    replayer_->run(step, slots_of(batch), [&](Step& inner, const Tensors& tensors) {
-      function_(inner, with_slots(batch, tensors));
-    });
-  }
-
- private:
-  Function function_;
-  std::shared_ptr<Replayer> replayer_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <array>
-#include <charconv>
 #include <filesystem>
 #include <span>
 #include <string>
-#include <torchloop/io/files.hpp>
 #include <torchloop/train/callback.hpp>
 #include <vector>
 
@@ -18,72 +15,16 @@ class CsvLog : public Callback {
   /// An earlier file at `path` is replaced when the first row is known.
   explicit CsvLog(std::filesystem::path path) : path_(std::move(path)) {}
 
-  void on_fit_begin(Run& run) override {
-    written_ = 0;
-    columns_.clear();
-    // So that a bad path fails now, and not after an epoch.
-    if (run.runtime().rank() == 0) {
-      detail::make_folder(std::filesystem::absolute(path_).parent_path());
-      detail::File::to_append(path_);
-    }
-    write(run);
-  }
+  void on_fit_begin(Run& run) override;
   void on_validation_end(Run& run) override { write(run); }
   void on_epoch_end(Run& run) override { write(run); }
   void on_fit_end(Run& run) override { write(run); }
 
  private:
-  static bool same_row(const Record& a, const Record& b) {
-    return a.epoch == b.epoch && a.updates == b.updates;
-  }
-
-  static std::string quoted(const std::string& text) {
-    if (text.find_first_of(",\"\r\n") == std::string::npos) return text;
-    std::string result = "\"";
-    for (const char letter : text) result.append(letter == '"' ? 2 : 1, letter);
-    return result + '"';
-  }
-
-  void write(const Run& run) {
-    const std::span records = run.history().records();
-    if (run.runtime().rank() != 0 || records.size() == written_) return;
-    const auto added = records.subspan(written_);
-    const bool appends = written_ > 0 && !same_row(records[written_ - 1], added.front()) &&
-                         std::ranges::all_of(added, [&](const Record& record) {
-                           return std::ranges::count(columns_, record.name) > 0;
-                         });
-    if (appends) {
-      detail::File::to_append(path_).write(rows(added));
-    } else {
-      columns_ = run.history().names();
-      std::string header = "epoch,updates";
-      for (const auto& name : columns_) header += ',' + quoted(name);
-      detail::write_atomically(
-          path_, [&](const detail::File& file) { file.write(header + '\n' + rows(records)); });
-    }
-    written_ = records.size();
-  }
-
-  std::string rows(std::span<const Record> records) const {
-    std::string text;
-    while (!records.empty()) {
-      std::size_t count = 1;
-      while (count < records.size() && same_row(records.front(), records[count])) ++count;
-      const auto row = records.first(count);
-      text += std::to_string(row.front().epoch) + ',' + std::to_string(row.front().updates);
-      for (const auto& name : columns_) {
-        text += ',';
-        const auto found = std::ranges::find(row, name, &Record::name);
-        if (found == row.end()) continue;
-        std::array<char, 32> digits{};
-        text.append(digits.data(),
-                    std::to_chars(digits.data(), digits.data() + digits.size(), found->value).ptr);
-      }
-      text += '\n';
-      records = records.subspan(count);
-    }
-    return text;
-  }
+  static bool same_row(const Record& a, const Record& b);
+  static std::string quoted(const std::string& text);
+  void write(const Run& run);
+  std::string rows(std::span<const Record> records) const;
 
   std::filesystem::path path_;
   std::vector<std::string> columns_;
@@ -91,3 +32,78 @@ class CsvLog : public Callback {
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <array>
+#include <charconv>
+#include <torchloop/io/files.hpp>
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE void CsvLog::on_fit_begin(Run& run) {
+  written_ = 0;
+  columns_.clear();
+  // So that a bad path fails now, and not after an epoch.
+  if (run.runtime().rank() == 0) {
+    detail::make_folder(std::filesystem::absolute(path_).parent_path());
+    detail::File::to_append(path_);
+  }
+  write(run);
+}
+
+TORCHLOOP_INLINE bool CsvLog::same_row(const Record& a, const Record& b) {
+  return a.epoch == b.epoch && a.updates == b.updates;
+}
+
+TORCHLOOP_INLINE std::string CsvLog::quoted(const std::string& text) {
+  if (text.find_first_of(",\"\r\n") == std::string::npos) return text;
+  std::string result = "\"";
+  for (const char letter : text) result.append(letter == '"' ? 2 : 1, letter);
+  return result + '"';
+}
+
+TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
+  const std::span records = run.history().records();
+  if (run.runtime().rank() != 0 || records.size() == written_) return;
+  const auto added = records.subspan(written_);
+  const bool appends = written_ > 0 && !same_row(records[written_ - 1], added.front()) &&
+                       std::ranges::all_of(added, [&](const Record& record) {
+                         return std::ranges::count(columns_, record.name) > 0;
+                       });
+  if (appends) {
+    detail::File::to_append(path_).write(rows(added));
+  } else {
+    columns_ = run.history().names();
+    std::string header = "epoch,updates";
+    for (const auto& name : columns_) header += ',' + quoted(name);
+    detail::write_atomically(
+        path_, [&](const detail::File& file) { file.write(header + '\n' + rows(records)); });
+  }
+  written_ = records.size();
+}
+
+TORCHLOOP_INLINE std::string CsvLog::rows(std::span<const Record> records) const {
+  std::string text;
+  while (!records.empty()) {
+    std::size_t count = 1;
+    while (count < records.size() && same_row(records.front(), records[count])) ++count;
+    const auto row = records.first(count);
+    text += std::to_string(row.front().epoch) + ',' + std::to_string(row.front().updates);
+    for (const auto& name : columns_) {
+      text += ',';
+      const auto found = std::ranges::find(row, name, &Record::name);
+      if (found == row.end()) continue;
+      std::array<char, 32> digits{};
+      text.append(digits.data(),
+                  std::to_chars(digits.data(), digits.data() + digits.size(), found->value).ptr);
+    }
+    text += '\n';
+    records = records.subspan(count);
+  }
+  return text;
+}
+
+}}  // namespace torchloop::v1
+
+#endif

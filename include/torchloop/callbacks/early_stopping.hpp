@@ -21,11 +21,11 @@ struct EarlyStoppingOptions {
 };
 
 /// Stops when a metric no longer improves. NaN is never an improvement.
-class EarlyStopping : public detail::Watcher {
+class EarlyStopping : public MetricWatcher {
  public:
   /// By default it watches "valid/loss".
   explicit EarlyStopping(EarlyStoppingOptions options = {})
-      : Watcher("EarlyStopping", options.metric, options.goal, options.min_delta),
+      : MetricWatcher("EarlyStopping", options.metric, options.goal, options.min_delta),
         options_(std::move(options)) {
     detail::require(!options_.metric.empty(), "EarlyStopping: metric must not be empty");
     detail::require(options_.patience >= 0, "EarlyStopping: patience must not be negative, got ",
@@ -33,39 +33,33 @@ class EarlyStopping : public detail::Watcher {
   }
 
   /// The best value so far; NaN before the first.
-  double best() const { return best_; }
+  double best() const { return MetricWatcher::best(); }
 
   void on_fit_begin(Run& run) override { stop_if_out_of_patience(run); }
 
   void on_fit_end(Run& run) override {
-    waited_ = 0;  // for a later fit; the checkpoint still says that this one is over
-    for (const auto& [name, tensor] : detail::Access::state(run).site().weights()) {
-      if (weights_.contains(name)) detail::overwrite(tensor, weights_.get(name));
-    }
+    restart_waiting();  // for a later fit; the checkpoint still says that this one is over
+    run.runtime().restore_weights(weights_);
   }
 
   void save(State& state) const override {
-    Watcher::save(state);
+    MetricWatcher::save(state);
     state.set("weights", weights_);
   }
 
   void load(const State& state) override {
-    Watcher::load(state);
+    MetricWatcher::load(state);
     weights_ = options_.restore_best ? state.get<State>("weights") : State();
   }
 
  private:
   void on_value(Run& run, bool improved) override {
-    if (improved && options_.restore_best) {
-      for (const auto& [name, tensor] : detail::Access::state(run).site().weights()) {
-        weights_.set(name, detail::host_copy(tensor));
-      }
-    }
+    if (improved && options_.restore_best) weights_ = run.runtime().snapshot_weights();
     stop_if_out_of_patience(run);
   }
 
   void stop_if_out_of_patience(Run& run) const {
-    if (waited_ > 0 && waited_ >= options_.patience) run.stop("EarlyStopping");
+    if (waited() > 0 && waited() >= options_.patience) run.stop("EarlyStopping");
   }
 
   EarlyStoppingOptions options_;

@@ -13,14 +13,14 @@ class GradientNorm : public Callback {
   /// The metric is "train/NAME", the mean over the epoch's updates.
   explicit GradientNorm(Optimizer optimizer, std::string name = "gradient_norm")
       : optimizer_(std::move(optimizer)), name_(std::move(name)) {
-    detail::Access::state(optimizer_)->clipping.measure = true;
+    optimizer_.measure_gradient_norm();
   }
 
   void on_fit_begin(Run&) override { seen_ = optimizer_.updates(); }
 
   void on_update_end(Run& run) override {
     if (std::exchange(seen_, optimizer_.updates()) == optimizer_.updates()) return;
-    run.mean(name_, detail::Access::state(optimizer_)->gradient_norm);
+    run.mean(name_, optimizer_.gradient_norm());
   }
 
  private:

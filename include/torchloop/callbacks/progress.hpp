@@ -1,13 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <iomanip>
-#include <iostream>
-#include <sstream>
+#include <optional>
 #include <string>
-#include <torchloop/core/platform.hpp>
+#include <torchloop/core/clock.hpp>
 #include <torchloop/train/callback.hpp>
-#include <utility>
 
 namespace torchloop { inline namespace v1 {
 
@@ -16,27 +13,6 @@ struct ProgressOptions {
   /// Prints the line of every so many epochs, and of the last.
   std::int64_t every_epochs = 1;
 };
-
-namespace detail {
-
-inline std::string as_duration(double seconds) {
-  std::ostringstream text;
-  const auto whole = static_cast<std::int64_t>(std::min(seconds, 1e15));
-  if (seconds < 60) text << std::fixed << std::setprecision(seconds < 1 ? 2 : 1) << seconds << " s";
-  else if (seconds < 3600) text << whole / 60 << " min " << whole % 60 << " s";
-  else text << whole / 3600 << " h " << whole / 60 % 60 << " min";
-  return text.str();
-}
-
-inline std::string metric_text(std::string name, double value) {
-  std::ranges::replace_if(
-      name, [](unsigned char letter) { return letter < ' ' || letter == 127; }, ' ');
-  std::ostringstream text;
-  text << "  " << name << ' ' << std::showpoint << std::setprecision(4) << value;
-  return text.str();
-}
-
-}  // namespace detail
 
 /// Prints a line an epoch on standard output, from rank 0. On a terminal it also draws a bar with
 /// the rate, the metrics and the time left, which reads the metrics five times a second.
@@ -47,31 +23,10 @@ class Progress : public Callback {
     detail::require_positive("Progress", "every_epochs", options.every_epochs);
   }
 
-  void on_fit_begin(Run& run) override {
-    fit_ = line_ = {detail::Clock::now(), run.samples(), share_done(run).value_or(0)};
-    drawn_at_ = fit_.time;
-    printed_ = run.history().records().size();
-    // mpirun gives its processes a terminal even when its own output goes to a file.
-    on_terminal_ = run.runtime().rank() == 0 && detail::terminal_columns() &&
-                   std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr;
-  }
-
-  void on_batch_end(Run& run) override {
-    if (on_terminal_ && detail::seconds_since(drawn_at_) >= 0.2) draw(run);
-  }
-
-  void on_epoch_end(Run& run) override {
-    if (run.epochs() % options_.every_epochs == 0) print(run);
-  }
-
-  void on_fit_end(Run& run) override {
-    if (run.history().records().size() > printed_) print(run);
-    erase();
-    const auto reason = run.history().stopped_by();
-    if (run.runtime().rank() == 0 && !reason.empty()) {
-      std::cout << "stopped by " << reason << '\n' << std::flush;
-    }
-  }
+  void on_fit_begin(Run& run) override;
+  void on_batch_end(Run& run) override;
+  void on_epoch_end(Run& run) override;
+  void on_fit_end(Run& run) override;
 
   void on_fit_abort(Run&) noexcept override { erase(); }
 
@@ -81,76 +36,12 @@ class Progress : public Callback {
     std::int64_t samples = 0;
     double share = 0;
   };
-
-  static std::optional<double> share_done(const Run& run) {
-    const auto ratio = [](std::int64_t part, std::int64_t whole) {
-      return static_cast<double>(part) / static_cast<double>(std::max<std::int64_t>(whole, 1));
-    };
-    std::optional<double> share;
-    if (const auto updates = run.options().updates) share = ratio(run.updates(), *updates);
-    if (const auto epochs = run.options().epochs, size = run.epoch_size(); epochs && size) {
-      share = std::max(share.value_or(0),
-                       ratio(run.epochs() * *size + run.epoch_batches(), *epochs * *size));
-    }
-    return share;
-  }
-
-  static std::string heading(const Run& run) {
-    const auto epochs = run.options().epochs;
-    return c10::str("epoch ", run.epochs() + (run.epoch_batches() > 0 ? 1 : 0),
-                    epochs ? c10::str('/', *epochs) : "");
-  }
-
-  std::string rate(const Run& run) const {
-    const auto samples = static_cast<double>(run.samples() - line_.samples);
-    return c10::str("  ", std::llround(samples / detail::seconds_since(line_.time)), " samples/s");
-  }
-
-  void draw(const Run& run) {
-    constexpr std::size_t width = 20;
-    auto text = heading(run);
-    const auto share = share_done(run);
-    if (share && *share > fit_.share) {
-      const auto full = static_cast<std::size_t>(std::min(*share, 1.) * width);
-      const auto left =
-          detail::seconds_since(fit_.time) * std::max(1 - *share, 0.) / (*share - fit_.share);
-      text += c10::str(" [", std::string(full, '='), std::string(width - full, ' '), "] ",
-                       detail::as_duration(left), " left");
-    } else {
-      text += c10::str("  batch ", run.epoch_batches());
-    }
-    text += rate(run);
-    for (const auto& name : run.means().names()) {
-      text += detail::metric_text(name, run.means()[name]);
-    }
-    // A line that wraps could not be drawn over.
-    std::cout << '\r' << text.substr(0, detail::terminal_columns().value_or(80) - 1) << "\x1b[K"
-              << std::flush;
-    drawn_ = true;
-    drawn_at_ = detail::Clock::now();
-  }
-
-  void print(const Run& run) {
-    if (run.runtime().rank() != 0) return;
-    const auto& records = run.history().records();
-    std::map<std::string, double> newest;
-    std::vector<std::string> names;
-    for (; printed_ < records.size(); ++printed_) {
-      const auto& record = records[printed_];
-      if (newest.insert_or_assign(record.name, record.value).second) names.push_back(record.name);
-    }
-    erase();
-    std::cout << heading(run);
-    if (run.epoch_batches() > 0) std::cout << "  update " << run.updates();
-    for (const auto& name : names) std::cout << detail::metric_text(name, newest[name]);
-    std::cout << "  " << detail::as_duration(detail::seconds_since(line_.time)) << rate(run) << '\n'
-              << std::flush;
-    line_ = {detail::Clock::now(), run.samples()};
-  }
-
-  void erase() {
-    if (std::exchange(drawn_, false)) std::cout << "\r\x1b[K" << std::flush;
-  }
+  static std::optional<double> share_done(const Run& run);
+  static std::string heading(const Run& run);
+  std::string rate(const Run& run) const;
+  void draw(const Run& run);
+  void print(const Run& run);
+  void erase();
 
   ProgressOptions options_;
   Mark fit_, line_;
@@ -161,3 +52,113 @@ class Progress : public Callback {
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <iostream>
+#include <map>
+#include <torchloop/callbacks/console_text.hpp>
+#include <torchloop/core/platform.hpp>
+#include <utility>
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE void Progress::on_fit_begin(Run& run) {
+  fit_ = line_ = {detail::Clock::now(), run.samples(), share_done(run).value_or(0)};
+  drawn_at_ = fit_.time;
+  printed_ = run.history().records().size();
+  // mpirun gives its processes a terminal even when its own output goes to a file.
+  on_terminal_ = run.runtime().rank() == 0 && detail::terminal_columns() &&
+                 std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr;
+}
+
+TORCHLOOP_INLINE void Progress::on_batch_end(Run& run) {
+  if (on_terminal_ && detail::seconds_since(drawn_at_) >= 0.2) draw(run);
+}
+
+TORCHLOOP_INLINE void Progress::on_epoch_end(Run& run) {
+  if (run.epochs() % options_.every_epochs == 0) print(run);
+}
+
+TORCHLOOP_INLINE void Progress::on_fit_end(Run& run) {
+  if (run.history().records().size() > printed_) print(run);
+  erase();
+  const auto reason = run.history().stopped_by();
+  if (run.runtime().rank() == 0 && !reason.empty()) {
+    std::cout << "stopped by " << reason << '\n' << std::flush;
+  }
+}
+
+TORCHLOOP_INLINE std::optional<double> Progress::share_done(const Run& run) {
+  const auto ratio = [](std::int64_t part, std::int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(std::max<std::int64_t>(whole, 1));
+  };
+  std::optional<double> share;
+  if (const auto updates = run.options().updates) share = ratio(run.updates(), *updates);
+  if (const auto epochs = run.options().epochs, size = run.epoch_size(); epochs && size) {
+    share = std::max(share.value_or(0),
+                     ratio(run.epochs() * *size + run.epoch_batches(), *epochs * *size));
+  }
+  return share;
+}
+
+TORCHLOOP_INLINE std::string Progress::heading(const Run& run) {
+  const auto epochs = run.options().epochs;
+  return c10::str("epoch ", run.epochs() + (run.epoch_batches() > 0 ? 1 : 0),
+                  epochs ? c10::str('/', *epochs) : "");
+}
+
+TORCHLOOP_INLINE std::string Progress::rate(const Run& run) const {
+  const auto samples = static_cast<double>(run.samples() - line_.samples);
+  return c10::str("  ", std::llround(samples / detail::seconds_since(line_.time)), " samples/s");
+}
+
+TORCHLOOP_INLINE void Progress::draw(const Run& run) {
+  constexpr std::size_t width = 20;
+  auto text = heading(run);
+  const auto share = share_done(run);
+  if (share && *share > fit_.share) {
+    const auto full = static_cast<std::size_t>(std::min(*share, 1.) * width);
+    const auto left =
+        detail::seconds_since(fit_.time) * std::max(1 - *share, 0.) / (*share - fit_.share);
+    text += c10::str(" [", std::string(full, '='), std::string(width - full, ' '), "] ",
+                     detail::as_duration(left), " left");
+  } else {
+    text += c10::str("  batch ", run.epoch_batches());
+  }
+  text += rate(run);
+  for (const auto& name : run.means().names()) {
+    text += detail::metric_text(name, run.means()[name]);
+  }
+  // A line that wraps could not be drawn over.
+  std::cout << '\r' << text.substr(0, detail::terminal_columns().value_or(80) - 1) << "\x1b[K"
+            << std::flush;
+  drawn_ = true;
+  drawn_at_ = detail::Clock::now();
+}
+
+TORCHLOOP_INLINE void Progress::print(const Run& run) {
+  if (run.runtime().rank() != 0) return;
+  const auto& records = run.history().records();
+  std::map<std::string, double> newest;
+  std::vector<std::string> names;
+  for (; printed_ < records.size(); ++printed_) {
+    const auto& record = records[printed_];
+    if (newest.insert_or_assign(record.name, record.value).second) names.push_back(record.name);
+  }
+  erase();
+  std::cout << heading(run);
+  if (run.epoch_batches() > 0) std::cout << "  update " << run.updates();
+  for (const auto& name : names) std::cout << detail::metric_text(name, newest[name]);
+  std::cout << "  " << detail::as_duration(detail::seconds_since(line_.time)) << rate(run) << '\n'
+            << std::flush;
+  line_ = {detail::Clock::now(), run.samples()};
+}
+
+TORCHLOOP_INLINE void Progress::erase() {
+  if (std::exchange(drawn_, false)) std::cout << "\r\x1b[K" << std::flush;
+}
+
+}}  // namespace torchloop::v1
+
+#endif

@@ -21,11 +21,11 @@ struct PlateauOptions {
 };
 
 /// Lowers an optimizer's rates, on top of its schedule, when a metric no longer improves.
-class ReduceOnPlateau : public detail::Watcher {
+class ReduceOnPlateau : public MetricWatcher {
  public:
   /// By default it watches "valid/loss".
   explicit ReduceOnPlateau(Optimizer optimizer, PlateauOptions options = {})
-      : Watcher("ReduceOnPlateau", options.metric, options.goal, options.min_delta),
+      : MetricWatcher("ReduceOnPlateau", options.metric, options.goal, options.min_delta),
         optimizer_(std::move(optimizer)),
         options_(std::move(options)) {
     detail::require(!options_.metric.empty(), "ReduceOnPlateau: metric must not be empty");
@@ -37,9 +37,9 @@ class ReduceOnPlateau : public detail::Watcher {
 
  private:
   void on_value(Run&, bool improved) override {
-    if (improved || waited_ < options_.patience) return;
+    if (improved || waited() < options_.patience) return;
     optimizer_.scale_lr(options_.factor);
-    waited_ = 0;
+    restart_waiting();
   }
 
   Optimizer optimizer_;

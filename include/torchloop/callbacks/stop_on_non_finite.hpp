@@ -30,13 +30,11 @@ class StopOnNonFinite : public Callback {
   }
 
   void on_update_end(Run& run) override {
-    const auto* entry = detail::Access::state(run.means()).find(options_.metric);
-    if (entry == nullptr) {
-      // A process that has had only fillers has reported nothing.
-      if (run.runtime().size() > 1 && run.means().names().empty()) return;
-      detail::fail_unknown_metric(options_.metric, run.means().names());
-    }
-    const auto total = entry->total.lazy();
+    // A process that has had no samples yet has reported nothing.
+    if (run.runtime().size() > 1 && !run.means().contains(options_.metric) &&
+        run.means().names().empty())
+      return;
+    const auto total = run.means().sum(options_.metric);
     if (total.on_host()) {
       if (first_bad_ == 0 && !std::isfinite(total.value())) first_bad_ = run.updates();
     } else {
@@ -68,12 +66,9 @@ class StopOnNonFinite : public Callback {
   }
 
   static bool parameters_are_finite(Run& run) {
-    detail::Tensors finite;
-    for (const auto& model : detail::Access::state(run).site().models) {
-      for (const auto& parameter : model.second->parameters()) {
-        finite.push_back(parameter.detach().isfinite().all());
-      }
-    }
+    std::vector<torch::Tensor> finite;
+    for (const auto& [name, parameter] : run.runtime().parameters())
+      finite.push_back(parameter.detach().isfinite().all());
     return finite.empty() || at::stack(finite).all().item<bool>();
   }
 

@@ -2,10 +2,13 @@
 
 #include <filesystem>
 #include <memory>
-#include <torchloop/io/event_file.hpp>
 #include <torchloop/train/callback.hpp>
 
 namespace torchloop { inline namespace v1 {
+
+namespace detail {
+class EventFile;
+}  // namespace detail
 
 /// Writes the history as TensorBoard scalars, from rank 0, with the update count as the step.
 class TensorBoardLog : public Callback {
@@ -14,16 +17,7 @@ class TensorBoardLog : public Callback {
   /// point.
   explicit TensorBoardLog(std::filesystem::path directory) : directory_(std::move(directory)) {}
 
-  void on_fit_begin(Run& run) override {
-    if (run.runtime().rank() != 0) return;
-    file_ = std::make_shared<detail::EventFile>(directory_);
-    file_->start_at(run.updates());
-    // That hides the points at this very step too, so they are written again.
-    const auto& records = run.history().records();
-    written_ = records.size();
-    while (written_ > 0 && records[written_ - 1].updates >= run.updates()) --written_;
-    write(run);
-  }
+  void on_fit_begin(Run& run) override;
   void on_validation_end(Run& run) override { write(run); }
   void on_epoch_end(Run& run) override { write(run); }
   void on_fit_end(Run& run) override {
@@ -32,12 +26,7 @@ class TensorBoardLog : public Callback {
   }
 
  private:
-  void write(const Run& run) {
-    const auto& records = run.history().records();
-    for (; file_ && written_ < records.size(); ++written_) {
-      file_->scalar(records[written_].name, records[written_].updates, records[written_].value);
-    }
-  }
+  void write(const Run& run);
 
   std::filesystem::path directory_;
   std::shared_ptr<detail::EventFile> file_;
@@ -45,3 +34,31 @@ class TensorBoardLog : public Callback {
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/io/event_file.hpp>
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE void TensorBoardLog::on_fit_begin(Run& run) {
+  if (run.runtime().rank() != 0) return;
+  file_ = std::make_shared<detail::EventFile>(directory_);
+  file_->start_at(run.updates());
+  // That hides the points at this very step too, so they are written again.
+  const auto& records = run.history().records();
+  written_ = records.size();
+  while (written_ > 0 && records[written_ - 1].updates >= run.updates()) --written_;
+  write(run);
+}
+
+TORCHLOOP_INLINE void TensorBoardLog::write(const Run& run) {
+  const auto& records = run.history().records();
+  for (; file_ && written_ < records.size(); ++written_) {
+    file_->scalar(records[written_].name, records[written_].updates, records[written_].value);
+  }
+}
+
+}}  // namespace torchloop::v1
+
+#endif

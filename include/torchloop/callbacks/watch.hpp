@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <torchloop/train/callback.hpp>
+#include <utility>
 
 namespace torchloop { inline namespace v1 {
 
@@ -16,10 +18,10 @@ enum class Goal : std::uint8_t {
   maximize
 };
 
-namespace detail {
-
-/// A callback that follows one metric, and knows its best value so far.
-class Watcher : public Callback {
+/// The base of a callback that follows one metric, as `EarlyStopping` does. It calls `on_value`
+/// once for each new value, and keeps the best one in checkpoints. A class that overrides one of
+/// its hooks, `save` or `load` must also call this one's.
+class MetricWatcher : public Callback {
  public:
   void on_validation_end(Run& run) override {
     if (!metric_.starts_with("train/")) look(run);
@@ -40,10 +42,10 @@ class Watcher : public Callback {
   }
 
  protected:
-  /// An empty `metric` watches nothing.
-  Watcher(std::string_view owner, std::string metric, Goal goal, double min_delta)
+  /// `owner` is the callback's name in messages. An empty `metric` watches nothing.
+  MetricWatcher(std::string_view owner, std::string metric, Goal goal, double min_delta)
       : metric_(std::move(metric)), min_delta_(min_delta) {
-    require_not_negative(owner, "min_delta", min_delta);
+    detail::require_not_negative(owner, "min_delta", min_delta);
     bool up = goal == Goal::maximize;
     for (const auto* word : {"accuracy", "precision", "recall", "f1"}) {
       up = up || (goal == Goal::automatic && metric_.find(word) != std::string::npos);
@@ -51,11 +53,15 @@ class Watcher : public Callback {
     sign_ = up ? -1 : 1;
   }
 
+  /// Gets each new value's verdict. NaN is never an improvement.
   virtual void on_value(Run& run, bool improved) = 0;
 
-  double best_ = NAN;
-  /// The values seen since the best.
-  std::int64_t waited_ = 0;
+  /// The best value so far; NaN before the first.
+  double best() const { return best_; }
+  /// The values in a row that were no better than the best.
+  std::int64_t waited() const { return waited_; }
+  /// Sets `waited` back to 0.
+  void restart_waiting() { waited_ = 0; }
 
  private:
   void look(Run& run) {
@@ -71,8 +77,8 @@ class Watcher : public Callback {
   std::string metric_;
   double min_delta_;
   double sign_ = 1;
+  double best_ = NAN;
+  std::int64_t waited_ = 0;
 };
-
-}  // namespace detail
 
 }}  // namespace torchloop::v1

@@ -3,6 +3,7 @@
 #include <string>
 #include <torchloop/train/callback.hpp>
 #include <utility>
+#include <vector>
 
 namespace torchloop { inline namespace v1 {
 
@@ -18,14 +19,14 @@ class WeightAverage : public Callback {
  public:
   /// By default the decay is 0.999.
   explicit WeightAverage(const WeightAverageOptions& options = {}) : decay_(options.decay) {
-    detail::require(decay_ >= 0 && decay_ <= 1, "WeightAverage: decay must be from 0 to 1, got ",
-                    decay_);
+    if (!(decay_ >= 0 && decay_ <= 1))
+      throw Failure(c10::str("WeightAverage: decay must be from 0 to 1, got ", decay_));
   }
 
   /// After `fit`, which leaves the trained weights in the models, puts the average there.
   void apply() const {
     for (std::size_t i = 0; i < averages_.size(); ++i) {
-      detail::overwrite(parameters_[i], averages_[i]);
+      parameters_[i].detach().copy_(averages_[i]);
     }
   }
 
@@ -40,7 +41,7 @@ class WeightAverage : public Callback {
     }
     const torch::NoGradGuard no_gradients;
     auto wide = parameters_;
-    for (auto& parameter : wide) parameter = detail::at_least_float(parameter);
+    for (auto& parameter : wide) parameter = at_least_float(parameter);
     at::_foreach_lerp_(averages_, wide, 1 - decay_);
   }
 
@@ -55,7 +56,7 @@ class WeightAverage : public Callback {
     depth_ = std::max(depth_ - 1, 0);
     if (depth_ > 0) return;
     for (std::size_t i = 0; i < trained_.size(); ++i) {
-      detail::overwrite(parameters_[i], trained_[i]);
+      parameters_[i].detach().copy_(trained_[i]);
     }
     trained_.clear();
   }
@@ -73,28 +74,32 @@ class WeightAverage : public Callback {
   }
 
  private:
-  /// Pairs each parameter with its average, on its device. One that has none starts from itself.
+  /// In 16 bits, an average would not move at all under a decay near 1.
+  static torch::Tensor at_least_float(const torch::Tensor& tensor) {
+    return tensor.to(c10::promoteTypes(tensor.scalar_type(), torch::kFloat));
+  }
+
+  /// Pairs each parameter with its average, on its device. A parameter that is new, or has another
+  /// shape than before, starts from itself.
   void bind(Run& run) {
     parameters_.clear();
     averages_.clear();
-    for (const auto& [model, module] : detail::Access::state(run).site().models) {
-      for (const auto& [key, parameter] :
-           detail::without_ties(module->named_parameters().pairs())) {
-        if (!parameter.is_floating_point() && !parameter.is_complex()) continue;
-        const auto name = (model + '/').append(key);
-        const auto wide = detail::at_least_float(parameter.detach());
-        auto average = by_name_.contains(name) ? by_name_.get(name) : wide.clone();
-        detail::match_layout(average, wide);
-        by_name_.set(name, average);
-        parameters_.push_back(parameter);
-        averages_.push_back(average);
-      }
+    for (const auto& [name, parameter] : run.runtime().parameters()) {
+      if (!parameter.is_floating_point() && !parameter.is_complex()) continue;
+      const auto wide = at_least_float(parameter.detach());
+      const bool known = by_name_.contains(name) && by_name_.get(name).sizes() == wide.sizes();
+      const auto average =
+          known ? by_name_.get(name).to(wide.device(), wide.scalar_type()) : wide.clone();
+      parameters_.push_back(parameter);
+      averages_.push_back(
+          average.strides() == wide.strides() ? average : torch::empty_like(wide).copy_(average));
+      by_name_.set(name, averages_.back());
     }
   }
 
   double decay_;
   State by_name_;
-  detail::Tensors parameters_, averages_, trained_;
+  std::vector<torch::Tensor> parameters_, averages_, trained_;
   bool fresh_ = true;
   int depth_ = 0;
 };

@@ -11,11 +11,6 @@ struct Access {
     return handle.state_;
   }
 
-  template <class Handle, class Data>
-  static auto feed(const Handle& handle, Data& data) {
-    return handle.feed(data);
-  }
-
   template <class Handle, class... Arguments>
   static Handle make(Arguments&&... arguments) {
     return Handle(std::forward<Arguments>(arguments)...);

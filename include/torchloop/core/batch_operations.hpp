@@ -33,13 +33,6 @@ B with_slots(B batch, const std::vector<torch::Tensor>& slots) {
   return batch;
 }
 
-template <BatchLike B>
-bool has_tensors(B& batch) {
-  bool any = false;
-  for_each_tensor(batch, [&](const torch::Tensor&) { any = true; });
-  return any;
-}
-
 /// The length of the first tensor that has a dimension.
 template <BatchLike B>
 std::int64_t sample_count(B& batch) {
@@ -57,6 +50,13 @@ B slice_batch(B batch, std::int64_t samples, std::int64_t first, std::int64_t co
     require(tensor.size(0) == samples, "micro_batch: a batch of ", samples,
             " samples has a tensor of shape ", tensor.sizes(), ", which cannot be sliced with it");
     return tensor.narrow(0, first, count);
+  });
+}
+
+template <BatchLike B>
+B without_rows(B batch) {
+  return map_tensors(std::move(batch), [](const torch::Tensor& tensor) {
+    return tensor.dim() == 0 ? tensor : tensor.narrow(0, 0, 0);
   });
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 
 #include <cstdint>
+#include <optional>
 #include <ostream>
 #include <torchloop/core/platform.hpp>
 #include <torchloop/device/devices.hpp>
@@ -58,6 +59,13 @@ class [[nodiscard]] AutocastScope {
 };
 
 namespace detail {
+
+/// Does nothing in fp32, so that a scope of the user's own holds.
+inline std::optional<AutocastScope> autocast_unless_fp32(torch::Device device,
+                                                         Precision precision) {
+  if (precision == Precision::fp32) return std::nullopt;
+  return std::optional<AutocastScope>(std::in_place, device.type(), precision);
+}
 
 class [[nodiscard]] NoAutocast {
   c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset};

@@ -4,33 +4,31 @@
 #include <c10/core/StreamGuard.h>
 
 #include <memory>
-#include <torchloop/core/batch_operations.hpp>
+#include <torchloop/core/any_batch.hpp>
 #include <torchloop/core/generated.hpp>
 #include <torchloop/device/devices.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-template <BatchLike B>
-B to_device(B batch, torch::Device device) {
-  for_each_tensor(batch, [&](torch::Tensor& tensor) {
+inline AnyBatch to_device(AnyBatch batch, torch::Device device) {
+  batch.visit([&](torch::Tensor& tensor) {
     if (tensor.device() != device) tensor = tensor.to(device);
   });
   return batch;
 }
 
 /// Copies the next batch from pinned memory on a side stream while the device works on this one.
-template <BatchLike B>
 class Uploader {
  public:
-  Uploader(Next<B> source, torch::Device device)
+  Uploader(Next<AnyBatch> source, torch::Device device)
       : source_(std::move(source)),
         device_(device),
         backend_(device.type()),
         side_(backend_.getStreamFromGlobalPool(device)),
         arrived_(device.type()) {}
 
-  std::optional<B> next() {
+  std::optional<AnyBatch> next() {
     if (!ahead_) stage();
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     auto batch = std::exchange(staged_, std::nullopt);
@@ -56,9 +54,9 @@ class Uploader {
     }
   }
 
-  B upload(B batch) {
+  AnyBatch upload(AnyBatch batch) {
     const c10::StreamGuard on_side(side_);
-    for_each_tensor(batch, [&](torch::Tensor& tensor) {
+    batch.visit([&](torch::Tensor& tensor) {
       if (!tensor.is_cpu() || tensor.layout() != torch::kStrided || tensor.requires_grad()) {
         all_copied_ = false;
         return;
@@ -72,23 +70,22 @@ class Uploader {
     return batch;
   }
 
-  Next<B> source_;
+  Next<AnyBatch> source_;
   torch::Device device_;
   c10::impl::VirtualGuardImpl backend_;
   c10::Stream side_;
   c10::Event arrived_;
-  std::optional<B> staged_;
+  std::optional<AnyBatch> staged_;
   std::vector<torch::Tensor> uploaded_;
   std::exception_ptr error_;
   bool ahead_ = false;
   bool all_copied_ = true;
 };
 
-template <BatchLike B>
-Next<B> on_device(Next<B> source, torch::Device device) {
+inline Next<AnyBatch> on_device(Next<AnyBatch> source, torch::Device device) {
   static const auto record_stream = find_operation("aten::record_stream");
   if (has_kernel(record_stream, device)) {
-    return [uploader = std::make_shared<Uploader<B>>(std::move(source), device)] {
+    return [uploader = std::make_shared<Uploader>(std::move(source), device)] {
       return uploader->next();
     };
   }

@@ -104,6 +104,16 @@ class Collectives {
     }
   }
 
+  /// A transport would read past the end of a tensor that is smaller on one process.
+  void require_same_shape(const std::string& operation, const torch::Tensor& tensor) const {
+    if (several()) {
+      require_same(tensor.defined()
+                       ? c10::str("a ", operation, " of ", tensor.scalar_type(), tensor.sizes())
+                       : "an undefined tensor");
+    }
+    require(tensor.defined(), operation, ": the tensor is undefined");
+  }
+
   /// Runs `work` on every process. If it throws on any, this throws on all.
   void on_all(const std::function<void()>& work) const {
     std::exception_ptr error;

@@ -60,27 +60,49 @@ inline void make_folder(const std::filesystem::path& folder) {
   require(!error, "cannot create the folder ", folder.string(), ": ", error.message());
 }
 
-/// Whatever happens, `path` holds either all that it held before or all that `write` wrote.
-inline void write_atomically(const std::filesystem::path& path,
-                             const std::function<void(const File&)>& write) {
-  require(path.has_filename(), "cannot write \"", path.string(), "\": it names no file");
-  make_folder(std::filesystem::absolute(path).parent_path());
-  // Through a symbolic link, which a rename would replace.
-  const auto target = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-  const std::filesystem::path partial =
-      c10::str(target.string(), '.', process_id(), partial_suffix);
-  std::error_code error;
-  try {
-    const auto file = File::to_write(partial);
+/// A file that is written beside its final name, and takes that name only at `commit`. So the name
+/// holds either all that it held before or all that was written, whatever happens.
+class StagedFile {
+ public:
+  /// Has `write` fill the file, and syncs it.
+  StagedFile(const std::filesystem::path& path, const std::function<void(const File&)>& write)
+      : StagedFile(path) {
+    const auto file = File::to_write(partial_);
     write(file);
     file.sync();
-    std::filesystem::rename(partial, target, error);
-    require(!error, "cannot write ", path.string(), ": ", error.message());
-  } catch (...) {
-    std::filesystem::remove(partial, error);
-    throw;
   }
-  File::to_read(target.parent_path()).sync();
+
+  ~StagedFile() {
+    std::error_code already_committed;
+    std::filesystem::remove(partial_, already_committed);
+  }
+
+  StagedFile(const StagedFile&) = delete;
+  StagedFile& operator=(const StagedFile&) = delete;
+
+  void commit() const {
+    std::error_code error;
+    std::filesystem::rename(partial_, target_, error);
+    require(!error, "cannot write ", target_.string(), ": ", error.message());
+    File::to_read(target_.parent_path()).sync();
+  }
+
+ private:
+  /// Delegating to this has the destructor clean up after a `write` that throws.
+  explicit StagedFile(const std::filesystem::path& path) {
+    require(path.has_filename(), "cannot write \"", path.string(), "\": it names no file");
+    make_folder(std::filesystem::absolute(path).parent_path());
+    // Through a symbolic link, which a rename would replace.
+    target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+    partial_ = c10::str(target_.string(), '.', process_id(), partial_suffix);
+  }
+
+  std::filesystem::path target_, partial_;
+};
+
+inline void write_atomically(const std::filesystem::path& path,
+                             const std::function<void(const File&)>& write) {
+  StagedFile(path, write).commit();
 }
 
 }}}  // namespace torchloop::v1::detail

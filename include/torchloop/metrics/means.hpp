@@ -99,6 +99,13 @@ class Means {
     return entry->total.read() / entry->weight.read();
   }
 
+  /// The weighted sum of a metric's values, with no wait for the device.
+  Number sum(std::string_view name) const {
+    const auto* entry = state_.find(name);
+    if (entry == nullptr) detail::fail_unknown_metric(name, names());
+    return entry->total.lazy();
+  }
+
  private:
   friend detail::Access;
   detail::Tally state_;

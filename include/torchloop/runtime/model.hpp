@@ -4,7 +4,7 @@
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/handles.hpp>
-#include <torchloop/runtime/site.hpp>
+#include <torchloop/device/precision.hpp>
 #include <type_traits>
 
 namespace torchloop { inline namespace v1 {
@@ -17,6 +17,12 @@ struct ModelOptions {
 };
 
 namespace detail {
+
+struct ModelState {
+  torch::Device device;
+  Precision precision;
+  ModelOptions options;
+};
 
 /// Turns what `Runtime::model` is given into a shared module. `script.hpp` adds a case.
 template <class T>
@@ -59,18 +65,18 @@ class Model {
   /// loss is computed in full precision.
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
-    const auto scope = state_->autocast();
+    const auto scope = detail::autocast_unless_fp32(state_.device, state_.precision);
     try {
       using Output =
           decltype(module_->forward(detail::laid_out(std::declval<Arguments>(), false)...));
       const auto forward = [&] {
         return module_->forward(
-            detail::laid_out(std::forward<Arguments>(arguments), options_.channels_last)...);
+            detail::laid_out(std::forward<Arguments>(arguments), state_.options.channels_last)...);
       };
       if constexpr (BatchLike<Output>) return finished(forward());
       else return forward();
     } catch (const c10::Error& error) {
-      detail::require(!options_.channels_last || !error.msg().starts_with("view size is not"),
+      detail::require(!state_.options.channels_last || !error.msg().starts_with("view size is not"),
                       "model: with channels_last, forward cannot call .view on a convolution's "
                       "output. Call .reshape or .flatten there, or turn channels_last off");
       throw;
@@ -87,21 +93,20 @@ class Model {
  private:
   friend detail::Access;
 
-  Model(std::shared_ptr<Module> module, std::shared_ptr<detail::Site> site, ModelOptions options)
-      : module_(std::move(module)), state_(std::move(site)), options_(options) {}
+  Model(std::shared_ptr<Module> module, const detail::ModelState& state)
+      : module_(std::move(module)), state_(state) {}
 
   template <class Output>
   Output finished(Output output) const {
     detail::for_each_tensor(output, [&](torch::Tensor& tensor) {
-      if (state_->precision != Precision::fp32) tensor = detail::at_least_float(tensor);
-      if (options_.channels_last) tensor = tensor.contiguous();
+      if (state_.precision != Precision::fp32) tensor = detail::at_least_float(tensor);
+      if (state_.options.channels_last) tensor = tensor.contiguous();
     });
     return output;
   }
 
   std::shared_ptr<Module> module_;
-  std::shared_ptr<detail::Site> state_;
-  ModelOptions options_;
+  detail::ModelState state_;
 };
 
 }}  // namespace torchloop::v1

@@ -1,17 +1,26 @@
 #pragma once
 
+#include <torch/optim/optimizer.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <torchloop/core/access.hpp>
-#include <torchloop/runtime/updater.hpp>
+#include <torchloop/core/definitions.hpp>
+#include <torchloop/core/number.hpp>
+#include <torchloop/optim/schedule.hpp>
 
 namespace torchloop { inline namespace v1 {
 
+namespace detail {
+class Updater;
+}  // namespace detail
+
 /// Options of `Optimizer::backward` and `Step::minimize`.
 struct BackwardOptions {
-  /// How much this loss counts in the update: a number or a tensor of one element. By default it
-  /// is the batch's sample count in `minimize`, and 1 in `backward`.
+  /// How much this loss counts in the update: a number or a tensor of one element. In `minimize` it
+  /// is by default the batch's sample count. In `backward` it is 1, or with several processes this
+  /// one's fraction of the batch that `Runtime::batches` gave last.
   std::optional<Number> weight{};
   /// Keeps the graph for another backward pass.
   bool retain_graph = false;
@@ -21,55 +30,33 @@ struct BackwardOptions {
 class Optimizer {
  public:
   /// Adds the gradient of `loss` to this optimizer's parameters, and to no others.
-  void backward(const torch::Tensor& loss, const BackwardOptions& options = {}) const {
-    const double share = state_->site->share;
-    state_->backward(loss, share == 0 ? 0 : options.weight.value_or(share), options.retain_graph,
-                     /*overlap=*/false);
-  }
-
+  void backward(const torch::Tensor& loss, const BackwardOptions& options = {}) const;
   /// Updates with the weighted mean of the gradients since the last step, and clears them.
-  void step() const {
-    detail::require(state_->pending(), "step: optimizer \"", state_->name,
-                    "\" has had no backward since its last step; call opt.backward(loss), not "
-                    "loss.backward()");
-    state_->update();
-  }
+  void step() const;
 
   /// Multiplies each group's rate by `schedule(updates())`.
-  void schedule(Schedule schedule) const { state_->rates.schedule = std::move(schedule); }
-
+  void schedule(Schedule schedule) const;
   /// Multiplies all rates from now on, on top of the schedule. Checkpoints keep it.
-  void scale_lr(double factor) const {
-    detail::require_not_negative("scale_lr", "the factor", factor);
-    state_->rates.scale *= factor;
-  }
+  void scale_lr(double factor) const;
+  /// The rate that the next update uses for a parameter group.
+  double lr(std::size_t group = 0) const;
+  /// The updates taken so far. One that fp16 skipped, or whose weights were 0, does not count.
+  std::int64_t updates() const;
 
   /// Scales the gradients down where their joint 2-norm is above `limit`.
-  void clip_norm(double limit) const {
-    detail::require_positive("clip_norm", "the limit", limit);
-    state_->clipping.max_norm = limit;
-  }
-
+  void clip_norm(double limit) const;
   /// Clamps each element of the gradients to [-limit, limit], before `clip_norm`.
-  void clip_value(double limit) const {
-    detail::require_positive("clip_value", "the limit", limit);
-    state_->clipping.max_value = limit;
-  }
-
-  /// The rate that the next update uses for a parameter group.
-  double lr(std::size_t group = 0) const {
-    state_->rates.apply(**this, state_->updates);
-    detail::require(group < state_->rates.applied.size(), "lr: there is no group ", group);
-    return state_->rates.applied[group];
-  }
-
-  /// The updates taken so far. One that fp16 skipped, or whose weights were 0, does not count.
-  std::int64_t updates() const { return state_->updates; }
+  void clip_value(double limit) const;
+  /// Has every update from now on compute `gradient_norm`, as it does anyway under `clip_norm`.
+  void measure_gradient_norm() const;
+  /// The joint 2-norm of the last update's gradients, before `clip_norm`, on the device. It is
+  /// undefined where it was not measured.
+  torch::Tensor gradient_norm() const;
 
   /// Reaches the `torch::optim::Optimizer`.
-  torch::optim::Optimizer* operator->() const { return state_->optimizer.get(); }
+  torch::optim::Optimizer* operator->() const;
   /// The `torch::optim::Optimizer`.
-  torch::optim::Optimizer& operator*() const { return *state_->optimizer; }
+  torch::optim::Optimizer& operator*() const { return *operator->(); }
 
  private:
   friend detail::Access;
@@ -78,3 +65,62 @@ class Optimizer {
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/runtime/updater.hpp>
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
+                                          const BackwardOptions& options) const {
+  const double fraction = state_->replica->batch_fraction;
+  state_->backward(loss, fraction == 0 ? 0 : options.weight.value_or(fraction),
+                   options.retain_graph, /*overlap=*/false);
+}
+
+TORCHLOOP_INLINE void Optimizer::step() const {
+  detail::require(state_->pending(), "step: optimizer \"", state_->name,
+                  "\" has had no backward since its last step; call opt.backward(loss), not "
+                  "loss.backward()");
+  state_->update();
+}
+
+TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule) const {
+  state_->rates.schedule = std::move(schedule);
+}
+
+TORCHLOOP_INLINE void Optimizer::scale_lr(double factor) const {
+  detail::require_not_negative("scale_lr", "the factor", factor);
+  state_->rates.scale *= factor;
+}
+
+TORCHLOOP_INLINE double Optimizer::lr(std::size_t group) const {
+  state_->rates.apply(**this, state_->updates);
+  detail::require(group < state_->rates.applied.size(), "lr: there is no group ", group);
+  return state_->rates.applied[group];
+}
+
+TORCHLOOP_INLINE std::int64_t Optimizer::updates() const { return state_->updates; }
+
+TORCHLOOP_INLINE void Optimizer::clip_norm(double limit) const {
+  detail::require_positive("clip_norm", "the limit", limit);
+  state_->clipping.max_norm = limit;
+}
+
+TORCHLOOP_INLINE void Optimizer::clip_value(double limit) const {
+  detail::require_positive("clip_value", "the limit", limit);
+  state_->clipping.max_value = limit;
+}
+
+TORCHLOOP_INLINE void Optimizer::measure_gradient_norm() const { state_->clipping.measure = true; }
+
+TORCHLOOP_INLINE torch::Tensor Optimizer::gradient_norm() const { return state_->gradient_norm; }
+
+TORCHLOOP_INLINE torch::optim::Optimizer* Optimizer::operator->() const {
+  return state_->optimizer.get();
+}
+
+}}  // namespace torchloop::v1
+
+#endif

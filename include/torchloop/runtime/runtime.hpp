@@ -4,42 +4,49 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
-#include <optional>
 #include <string>
-#include <torchloop/device/placement.hpp>
+#include <torchloop/core/definitions.hpp>
+#include <torchloop/data/loader.hpp>
 #include <torchloop/metrics/accumulator.hpp>
 #include <torchloop/metrics/confusion.hpp>
 #include <torchloop/optim/adam.hpp>
 #include <torchloop/optim/groups.hpp>
 #include <torchloop/optim/sgd.hpp>
-#include <torchloop/runtime/batches.hpp>
+#include <torchloop/runtime/evaluation_scope.hpp>
 #include <torchloop/runtime/model.hpp>
 #include <torchloop/runtime/optimizer.hpp>
-#include <torchloop/runtime/set_up.hpp>
-#include <torchloop/runtime/snapshot.hpp>
+#include <torchloop/runtime/options.hpp>
+#include <torchloop/runtime/tracked.hpp>
 
 namespace torchloop { inline namespace v1 {
 
+namespace detail {
+struct RuntimeState;
+}  // namespace detail
+
 /// A device, a precision and a group of processes, with the models and optimizers that train
-/// there. Copies share all of it.
+/// there. Copies share all of it. With several processes, all must call `batches`, `sum`,
+/// `broadcast`, `on_rank_zero`, `save` and `load` together, and not from inside a step.
 class Runtime {
  public:
   /// Chooses the device, joins the group, and seeds LibTorch if a seed is given.
-  explicit Runtime(const RuntimeOptions& options = {}) : state_(detail::set_up(options)) {}
+  explicit Runtime(const RuntimeOptions& options = {});
 
   /// The device that models and batches go to.
-  torch::Device device() const { return site().device; }
+  torch::Device device() const;
   /// The precision that models run in.
-  Precision precision() const { return site().precision; }
+  Precision precision() const;
   /// This process's number in its group, from 0.
-  std::int64_t rank() const { return site().collectives.rank(); }
+  std::int64_t rank() const;
   /// The number of processes in the group.
-  std::int64_t size() const { return site().collectives.size(); }
+  std::int64_t size() const;
   /// One line on what was chosen, and why.
-  std::string describe() const { return detail::describe(*state_); }
+  std::string describe() const;
   /// Waits until the device has done all its work.
-  void synchronize() const { detail::synchronize(device()); }
+  void synchronize() const;
 
   /// Moves a module to the device, and keeps it in every checkpoint under `name`. It takes a
   /// module holder, a `shared_ptr` to a module, or a module.
@@ -51,7 +58,8 @@ class Runtime {
     auto shared = detail::Adopt<Module>::shared(std::move(module));
     add_model(name, shared, options);
     using Handle = Model<typename decltype(shared)::element_type>;
-    return detail::Access::make<Handle>(std::move(shared), state_->site, options);
+    return detail::Access::make<Handle>(std::move(shared),
+                                        detail::ModelState{device(), precision(), options});
   }
 
   /// Makes `SGD`, `Adam` or `AdamW` for a model, a list of parameters, or a braced list of those
@@ -72,106 +80,104 @@ class Runtime {
 
   /// Takes an existing optimizer, and moves its state to where its parameters are.
   Optimizer optimizer(const std::string& name,
-                      std::shared_ptr<torch::optim::Optimizer> existing) const {
-    auto updater = state_->add_optimizer(name, std::move(existing));
-    detail::move_state_to_parameters(*updater->optimizer);
-    return detail::Access::make<Optimizer>(std::move(updater));
-  }
+                      std::shared_ptr<torch::optim::Optimizer> existing) const;
+
+  /// The models by name.
+  std::map<std::string, std::shared_ptr<torch::nn::Module>> models() const;
+  /// The optimizers by name.
+  std::map<std::string, Optimizer> optimizers() const;
+  /// All models' parameters and buffers themselves, under "MODEL/KEY". A tied one comes once.
+  std::map<std::string, torch::Tensor> weights() const;
+  /// The same without the buffers.
+  std::map<std::string, torch::Tensor> parameters() const;
+  /// Copies of `weights()` on the CPU, which later training does not change.
+  State snapshot_weights() const;
+  /// Copies a snapshot's weights into the models, in place. Weights that it lacks stay as they
+  /// are. One that the models lack, or have in another shape, is a failure with nothing changed.
+  void restore_weights(const State& snapshot) const;
 
   /// The batches of a `Loader`, a LibTorch loader or any range, on the device. A named range must
   /// outlive the result.
-  template <detail::BatchRange Data>
+  template <BatchRange Data>
   auto batches(Data&& data) const {
     // A tuple keeps a reference to a named range, and takes a temporary over.
     auto held = std::make_shared<std::tuple<Data>>(std::forward<Data>(data));
     using B = detail::BatchOf<Data>;
-    return detail::Generated<B>([site = state_->site, held] {
-      return detail::Next<B>(
-          [held, next = detail::open_batches(site, std::get<0>(*held))] { return next(); });
+    return detail::Generated<B>([runtime = *this, held] {
+      auto stream = detail::stream_of<B>(std::get<0>(*held));
+      return [held, next = runtime.open_pass(std::make_shared<decltype(stream)>(
+                        std::move(stream)))]() -> std::optional<B> {
+        const auto batch = next();
+        if (!batch) return std::nullopt;
+        // A filler loses its rows, so that the loop counts nothing twice.
+        return batch->info.samples > 0 ? batch->template as<B>()
+                                       : detail::without_rows(batch->template as<B>());
+      };
     });
   }
 
   /// A scope in which operations outside `net(...)` also run in the runtime's precision.
   [[nodiscard]] AutocastScope autocast() const { return {device().type(), precision()}; }
-
   /// A scope without gradients, with all models in eval mode. Each submodule gets its mode back.
-  [[nodiscard]] detail::Evaluating evaluating() const { return detail::Evaluating(site()); }
+  [[nodiscard]] EvaluationScope evaluating() const;
+
+  /// The sum of a number over all processes.
+  double sum(double value) const;
+  /// The sum of a tensor over all processes, as a new tensor of its shape, type and device.
+  /// Booleans are counted in int64.
+  torch::Tensor sum(const torch::Tensor& tensor) const;
 
   /// Replaces the sums by those over all processes.
   template <std::size_t N>
   Accumulator<N>& sum(Accumulator<N>& totals) const {
-    if (!with_others("sum")) return totals;
-    for (auto& total : detail::Access::state(totals)) {
-      const auto all = site().collectives.all_gather(total.saved());
-      total = {};
-      for (const auto& part : all) total.add_saved(part);
-    }
+    for (auto& total : detail::Access::state(totals)) sum_in_place(total);
     return totals;
   }
 
   /// Replaces the counts by those over all processes.
-  ConfusionMatrix& sum(ConfusionMatrix& matrix) const {
-    if (!with_others("sum")) return matrix;
-    const auto counts = matrix.counts().to(torch::kDouble);
-    site().collectives.start_all_reduce(counts)();
-    detail::Access::state(matrix) = counts.to(torch::kLong);
-    return matrix;
-  }
+  ConfusionMatrix& sum(ConfusionMatrix& matrix) const;
+  /// Overwrites a tensor, in place, with that of the process `root`.
+  void broadcast(const torch::Tensor& tensor, std::int64_t root = 0) const;
+  /// Runs `work` on rank 0 while the others wait. If it throws, this throws on every process.
+  void on_rank_zero(const std::function<void()>& work) const;
 
   /// Keeps a variable in every checkpoint: a tensor, number, string, vector of numbers, module,
   /// generator or standard random engine, or an object with `save(State&)` and
   /// `load(const State&)`. It must live for as long as checkpoints are saved or loaded.
-  template <detail::Trackable T>
+  template <Trackable T>
   void track(const std::string& name, T& object) const {
     // Does not own it.
-    state_->add_tracked(detail::track(name, std::shared_ptr<T>(std::shared_ptr<T>(), &object)));
+    add_tracked(detail::track(name, std::shared_ptr<T>(std::shared_ptr<T>(), &object)));
   }
 
   /// The same for an object that the runtime shares.
-  template <detail::SavesItself T>
+  template <SavesItself T>
   void track(const std::string& name, const std::shared_ptr<T>& object) const {
     detail::require(object != nullptr, "track: \"", name, "\" is null");
-    state_->add_tracked(detail::track(name, object));
+    add_tracked(detail::track(name, object));
   }
 
-  /// Writes all state to one checkpoint, atomically. Every process of a group calls it.
-  void save(const std::filesystem::path& path) const {
-    with_others("save");
-    detail::save_checkpoint(*state_, path);
-  }
+  /// Writes all state to one checkpoint, atomically.
+  void save(const std::filesystem::path& path) const;
 
   /// Restores every model, optimizer and tracked object that this runtime has by now, or fails
   /// with nothing changed. Other parts of the checkpoint are left aside.
-  void load(const std::filesystem::path& path) const { detail::load_checkpoint(*state_, path); }
+  void load(const std::filesystem::path& path) const;
 
  private:
   friend detail::Access;
 
-  detail::Site& site() const { return *state_->site; }
-
-  /// Processes run a step different numbers of times, so they cannot meet inside one.
-  bool with_others(const char* operation) const {
-    detail::require(size() == 1 || !site().in_step, operation,
-                    ": with several processes, call it from a callback and not from a step");
-    return size() > 1;
-  }
-
   void add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module,
-                 const ModelOptions& options) const {
-    detail::require_new_name(
-        "model", name,
-        std::ranges::any_of(site().models, [&](const auto& other) { return other.first == name; }));
-    detail::require(module != nullptr, "model: \"", name, "\" is null");
-    detail::move_to(device(), *module);
-    if (options.channels_last) {
-      for (const auto& parameter : module->parameters()) {
-        parameter.set_data(detail::channels_last(parameter.detach()));
-      }
-    }
-    state_->add_model(name, std::move(module));
-  }
+                 const ModelOptions& options) const;
+  void add_tracked(detail::Tracked tracked) const;
+  detail::Next<detail::AnyBatch> open_pass(std::shared_ptr<detail::BatchStream> stream) const;
+  void sum_in_place(detail::Sum& total) const;
 
-  std::shared_ptr<detail::Parts> state_;
+  std::shared_ptr<detail::RuntimeState> state_;
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+#include <torchloop/runtime/runtime_definitions.hpp>
+#endif

@@ -6,12 +6,22 @@
 #include <random>
 #include <sstream>
 #include <string>
+#include <torchloop/core/definitions.hpp>
 #include <torchloop/core/handles.hpp>
 #include <torchloop/core/state.hpp>
-#include <torchloop/io/matching.hpp>
+#include <torchloop/core/weights.hpp>
 #include <utility>
 
-namespace torchloop { inline namespace v1 { namespace detail {
+namespace torchloop { inline namespace v1 {
+
+/// Has `save(State&)` and `load(const State&)`.
+template <class T>
+concept SavesItself = requires(T& object, State& state) {
+  object.save(state);
+  object.load(std::as_const(state));
+};
+
+namespace detail {
 
 /// A user's object in a checkpoint.
 struct Tracked {
@@ -21,20 +31,21 @@ struct Tracked {
 };
 
 template <class T>
-concept SavesItself = requires(T& object, State& state) {
-  object.save(state);
-  object.load(std::as_const(state));
-};
-
-template <class T>
 concept PlainValue =
     std::is_arithmetic_v<T> || std::same_as<T, std::string> || std::same_as<T, State> ||
     (is_instance<T, std::vector> && std::is_arithmetic_v<typename T::value_type>);
 
+}  // namespace detail
+
+/// What `Runtime::track` takes.
 template <class T>
 concept Trackable =
-    SavesItself<T> || PlainValue<T> || ModuleLike<T> || std::same_as<T, torch::Tensor> ||
+    SavesItself<T> || detail::PlainValue<T> || ModuleLike<T> || std::same_as<T, torch::Tensor> ||
     std::same_as<T, torch::Generator> || std::uniform_random_bit_generator<T>;
+
+namespace detail {
+
+void load_tracked_module(const torch::nn::Module& module, const State& saved);
 
 template <Trackable T>
 State saved_value(T& object) {
@@ -79,9 +90,7 @@ void load_value(T& object, const State& outer) {
   if constexpr (SavesItself<T>) {
     object.load(state);
   } else if constexpr (ModuleLike<T>) {
-    match_weights(weights_of(pointee(object)), as_if_stored(state.tensors()),
-                  "checkpoint: a tracked module does not match")
-        .run();
+    load_tracked_module(pointee(object), state);
   } else if constexpr (std::same_as<T, torch::Generator>) {
     object.set_state(state.get("value"));
   } else if constexpr (std::uniform_random_bit_generator<T>) {
@@ -101,4 +110,22 @@ Tracked track(std::string name, const std::shared_ptr<T>& object) {
           [object](const State& state) { load_value(*object, state); }};
 }
 
+}  // namespace detail
+
+}}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/io/matching.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+TORCHLOOP_INLINE void load_tracked_module(const torch::nn::Module& module, const State& saved) {
+  match_weights(weights_of(module), as_if_stored(saved.tensors()),
+                "checkpoint: a tracked module does not match")
+      .run();
+}
+
 }}}  // namespace torchloop::v1::detail
+
+#endif

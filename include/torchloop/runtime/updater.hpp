@@ -11,18 +11,25 @@
 #include <torchloop/optim/loss_scale.hpp>
 #include <torchloop/optim/rates.hpp>
 #include <torchloop/optim/update_graph.hpp>
-#include <torchloop/runtime/site.hpp>
+#include <torchloop/runtime/replica.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// An optimizer with all that stands between a loss and its update.
+///
+/// `backward` adds weighted gradients, any number of times, and `update` applies their weighted
+/// mean. After `update`, after `discard` and after any exception, no gradient is pending. With
+/// several processes, all call `update` together, whether or not they have gradients.
 class Updater {
  public:
-  Updater(std::string given_name, std::shared_ptr<Site> given_site,
+  Updater(std::string given_name, std::shared_ptr<Replica> given_replica,
           std::shared_ptr<torch::optim::Optimizer> given)
-      : name(std::move(given_name)), site(std::move(given_site)), optimizer(std::move(given)) {
-    if (site->precision == Precision::fp16) loss_scale.emplace(site->device);
-    if (site->collectives.several()) reducer_ = std::make_unique<BucketReducer>(site->collectives);
+      : name(std::move(given_name)),
+        replica(std::move(given_replica)),
+        optimizer(std::move(given)) {
+    if (replica->precision == Precision::fp16) loss_scale.emplace(replica->device);
+    if (replica->collectives.several())
+      reducer_ = std::make_unique<BucketReducer>(replica->collectives);
     rates.notice_changes(*optimizer);
   }
 
@@ -35,7 +42,7 @@ class Updater {
     try {
       const Stashed own(*this);
       WeightedGradients::Arrived arrived;
-      if (overlap && site->collectives.several() && !reducer_->started()) {
+      if (overlap && replica->collectives.several() && !reducer_->started()) {
         prepare_reducer();
         arrived = [this](std::size_t index, const torch::Tensor& gradient) {
           reducer_->on_gradient(index, gradient, gradients_.reference());
@@ -63,7 +70,7 @@ class Updater {
       const Stashed own(*this);
       if (const auto gradients = averaged(); !gradients.empty()) apply(gradients);
       gradients_.drop_gradients();
-      if (site->collectives.several()) site->collectives.broadcast(site->buffers());
+      if (replica->collectives.several()) replica->collectives.broadcast(replica->buffers());
     } catch (...) {
       discard();
       throw;
@@ -94,7 +101,7 @@ class Updater {
   }
 
   std::string name;
-  std::shared_ptr<Site> site;
+  std::shared_ptr<Replica> replica;
   std::shared_ptr<torch::optim::Optimizer> optimizer;
   Rates rates;
   Clipping clipping;
@@ -103,8 +110,8 @@ class Updater {
   torch::Tensor gradient_norm;
   /// Whether another optimizer trains one of these parameters too.
   bool shares_parameters = false;
-  /// Set for good by a captured step: a recorded update reads its rate in fp32, and every update
-  /// on every process must round alike.
+  /// Set by a captured step, and never unset: a recorded update reads its rate in fp32, so going
+  /// back to plain updates would round differently from a resumed run or another process.
   std::shared_ptr<Capturer> capturer;
 
  private:
@@ -126,25 +133,25 @@ class Updater {
     Updater& updater_;
   };
 
-  /// Also refuses a bad weight.
+  /// Whether the weight is known to be 0. A negative one is a failure.
   static bool adds_nothing(const Number& weight) {
     if (weight.on_host()) require_not_negative("backward", "weight", weight.value());
     return weight.on_host() && weight.value() == 0;
   }
 
   void prepare_reducer() {
-    site->align_once();
+    replica->align_once();
     if (!reducer_->set_parameters(gradients_.parameters())) return;
-    site->collectives.require_same(description());
-    // Those of the models are equal by now; this is for the rest.
-    site->collectives.broadcast(gradients_.parameters());
+    replica->collectives.require_same(description());
+    // `align` covers the models, but an optimizer may also train tensors that are in none.
+    replica->collectives.broadcast(gradients_.parameters());
   }
 
   /// The gradients of this update, or none where it is skipped.
   Tensors averaged() {
     auto weight = gradients_.weight();
     auto reference = gradients_.reference();
-    if (site->collectives.several()) {
+    if (replica->collectives.several()) {
       if (!reducer_->started()) prepare_reducer();
       reference = reducer_->finish(reference, weight);
       weight = reference;
@@ -162,7 +169,7 @@ class Updater {
     return gradients;
   }
 
-  /// With one wait for the device at most.
+  /// Reads the weight and the overflow flag, with one wait for the device at most.
   static std::pair<double, bool> read_together(const Number& weight, const torch::Tensor& flag) {
     if (!flag.defined()) return {weight.value(), false};
     if (weight.on_host()) return {weight.value(), flag.item<float>() != 0};
@@ -172,7 +179,7 @@ class Updater {
 
   void apply(const Tensors& gradients) {
     rates.apply(*optimizer, updates);
-    const bool recorded = capturer && gradients.front().device() == site->device;
+    const bool recorded = capturer && gradients.front().device() == replica->device;
     auto* fused = recorded ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
     if (fused != nullptr) {
       gradient_norm = graph_.run(*capturer, *fused, clipping, gradients);

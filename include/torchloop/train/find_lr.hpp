@@ -32,7 +32,28 @@ struct LrRange {
 
 namespace detail {
 
-inline LrRange sweep_rates(Training& training, Updater& updater, const Feed& feed,
+LrRange find_lr(TrainerState& trainer, Updater& updater, BatchStream& data,
+                const FindLrOptions& options);
+
+}  // namespace detail
+
+/// Trains with a rate that grows from update to update, and then puts the models, optimizers,
+/// generators and the trainer back as they were.
+template <class B, BatchRange Data>
+LrRange find_lr(Trainer<B>& trainer, const Optimizer& optimizer, Data&& data,
+                const FindLrOptions& options = {}) {
+  auto stream = detail::stream_of<B>(data);
+  return detail::find_lr(detail::Access::state(trainer).state(), *detail::Access::state(optimizer),
+                         stream, options);
+}
+
+}}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+inline LrRange sweep_rates(TrainerState& trainer, Updater& updater, BatchStream& data,
                            const FindLrOptions& options) {
   LrRange range;
   const double base = updater.rates.base.front();
@@ -42,16 +63,19 @@ inline LrRange sweep_rates(Training& training, Updater& updater, const Feed& fee
   constexpr double smoothing = 0.8;
   double average = 0;
   double lowest = INFINITY;
-  std::int64_t epoch = 0;
-  auto next = feed.open(epoch, {});
+  Position position;
+  std::optional<DeviceBatches> batches(std::in_place, data, position, trainer.replica());
   for (std::int64_t i = 0; i < options.updates; ++i) {
-    auto work = next();
-    if (!work) work = (next = feed.open(++epoch, {}))();
-    if (!work) fail("find_lr: the data has no batches");
+    auto batch = batches->next();
+    if (!batch) {
+      ++position.epoch;
+      batch = batches.emplace(data, position, trainer.replica()).next();
+    }
+    if (!batch) fail("find_lr: the data has no batches");
     const auto share = static_cast<double>(i) / static_cast<double>(options.updates - 1);
     range.rates.push_back(options.from * std::pow(options.to / options.from, share));
     History whole_group;
-    training.state().record(single_step(training, *work), whole_group);
+    Access::state(whole_group).list = trainer.records_of(Loop(trainer).train_alone(*batch));
     average = std::lerp(whole_group.last(options.metric), average, smoothing);
     const double loss = average / (1 - std::pow(smoothing, static_cast<double>(i + 1)));
     range.losses.push_back(loss);
@@ -67,22 +91,22 @@ inline LrRange sweep_rates(Training& training, Updater& updater, const Feed& fee
   return range;
 }
 
-inline LrRange find_lr(Training& training, Updater& updater, const Feed& feed,
-                       const FindLrOptions& options) {
+TORCHLOOP_INLINE LrRange find_lr(TrainerState& trainer, Updater& updater, BatchStream& data,
+                                 const FindLrOptions& options) {
   require(options.from > 0 && options.to > options.from && std::isfinite(options.to),
           "find_lr: from must be positive and below to, got ", options.from, " and ", options.to);
   require(options.updates >= 2, "find_lr: updates must be at least 2, got ", options.updates);
-  auto& parts = training.state().parts();
-  const auto before = host_copy(snapshot(parts));
+  auto& runtime = trainer.runtime_state();
+  const auto before = host_copy(snapshot_of(runtime));
   const auto rates = updater.rates;
   const auto restore = [&] {
     updater.rates.schedule = rates.schedule;
-    Restorer(parts, before, /*whole=*/true).run();
+    restore_runtime(runtime, before, Take::everything);
     updater.rates.apply(*updater.optimizer, updater.updates);
   };
   LrRange range;
   try {
-    range = sweep_rates(training, updater, feed, options);
+    range = sweep_rates(trainer, updater, data, options);
   } catch (...) {
     restore();
     throw;
@@ -91,15 +115,6 @@ inline LrRange find_lr(Training& training, Updater& updater, const Feed& feed,
   return range;
 }
 
-}  // namespace detail
+}}}  // namespace torchloop::v1::detail
 
-/// Trains with a rate that grows from update to update, and then puts the models, optimizers,
-/// generators and the trainer back as they were.
-template <class B, detail::BatchRange Data>
-LrRange find_lr(Trainer<B>& trainer, const Optimizer& optimizer, Data&& data,
-                const FindLrOptions& options = {}) {
-  return detail::find_lr(*detail::Access::state(trainer), *detail::Access::state(optimizer),
-                         detail::Access::feed(trainer, data), options);
-}
-
-}}  // namespace torchloop::v1
+#endif

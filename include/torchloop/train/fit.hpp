@@ -1,7 +1,8 @@
 #pragma once
 
+#include <memory>
 #include <string>
-#include <torchloop/train/passes.hpp>
+#include <torchloop/train/loop.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -18,132 +19,136 @@ inline void check(const FitOptions& options, bool validates) {
           "fit: validate_every_updates needs validation data");
 }
 
-/// One call of `fit`, all but its loop: how it begins, validates, saves and ends. If it is
-/// destroyed before `end`, the trainer goes back to its last update.
+/// One call of `fit`, or the time from `begin` to `end`: all that comes before and after the loop.
+///
+/// A trainer has one at a time. If it is destroyed before `end` has returned, the fit is aborted
+/// and the trainer goes back to its last update.
 class Fit {
  public:
-  Fit(Training& training, const Feed& train, const Feed* valid, const FitOptions& options)
-      : training_(training),
-        state_(training.state()),
-        course_(state_.course),
-        train_(train),
-        valid_(valid) {
-    require(!training_.fitting, "fit: this trainer is already in fit, or between begin and end");
+  /// The streams must outlive it.
+  Fit(std::shared_ptr<TrainerState> trainer, BatchStream& train, BatchStream* valid,
+      const FitOptions& options)
+      : trainer_(std::move(trainer)), loop_(*trainer_) {
+    require(!trainer_->fitting, "fit: this trainer is already in fit, or between begin and end");
     check(options, valid != nullptr);
-    training_.slicer.set(options.micro_batch);
-    state_.options = options;
-    if (!options.epochs && !options.updates) state_.options.epochs = course_.epochs + 1;
-    state_.validates = valid != nullptr;
-    state_.epoch_size = train.size ? std::optional(train.size()) : std::nullopt;
-    state_.stop_asked.clear();
-    state_.save_asked = false;
-    std::erase_if(Access::state(state_.history).list,
-                  [](const Record& record) { return record.provisional; });
-    training_.settled = course_;
-    training_.fitting = true;
+    MicroBatcher micro_batcher(options.micro_batch);
+    micro_batcher.found_limit = trainer_->micro_batcher.found_limit;
+    trainer_->micro_batcher = micro_batcher;
+    trainer_->fit = {
+        .options = options, .train = &train, .valid = valid, .epoch_size = train.size()};
+    if (!options.epochs && !options.updates)
+      trainer_->fit.options.epochs = trainer_->counters.position.epoch + 1;
+    std::erase_if(trainer_->records(), [](const Record& record) { return record.provisional; });
+    trainer_->commit();
+    trainer_->fitting = true;
   }
 
   ~Fit() {
-    if (!std::exchange(training_.fitting, false)) return;
-    state_.parts().discard_pending();
-    training_.slicer.close();
-    course_ = training_.settled;
-    training_.callbacks.notify(&Callback::on_fit_abort, training_.run);
+    trainer_->timer.stop();
+    if (!std::exchange(trainer_->fitting, false)) return;
+    trainer_->roll_back();
+    trainer_->callbacks.notify(&Callback::on_fit_abort, *trainer_->run);
   }
 
   Fit(const Fit&) = delete;
   Fit& operator=(const Fit&) = delete;
 
-  void begin() {
-    notify(&Callback::on_setup);
-    const auto& options = state_.options;
-    const auto begun = course_.epochs + (course_.position.batches > 0 ? 1 : 0);
-    overtaken_ = begun > options.epochs.value_or(begun) ||
-                 course_.updates > options.updates.value_or(course_.updates);
-    if (overtaken_) return;
-    training_.callbacks.forget_loaded();
-    if (state_.site().collectives.several()) state_.site().align(settings());
-    notify(&Callback::on_fit_begin);
-    settle();
+  History run() {
+    begin();
+    while (!finished()) loop_.train_epoch();
+    return end();
   }
 
-  bool finished() const {
-    const auto& options = state_.options;
-    return state_.stopped() || (options.epochs && course_.epochs >= *options.epochs) ||
-           (options.updates && course_.updates >= *options.updates);
+  void begin() {
+    trainer_->notify(&Callback::on_setup);
+    const auto& options = trainer_->fit.options;
+    const auto& counters = trainer_->counters;
+    past_limit_ = counters.epochs_begun() > options.epochs.value_or(counters.epochs_begun()) ||
+                  counters.updates > options.updates.value_or(counters.updates);
+    if (past_limit_) return;
+    trainer_->callbacks.forget_loaded();
+    if (trainer_->collectives().several()) trainer_->replica().align(settings());
+    trainer_->notify(&Callback::on_fit_begin);
+    loop_.act_on_requests();
   }
+
+  /// Between `begin` and `end`, for a caller that has the batches.
+  void step(AnyBatch batch) {
+    const auto& position = trainer_->counters.position;
+    if (position.batches == 0) trainer_->notify(&Callback::on_epoch_begin);
+    batch.info.last = position.batches + 1 == trainer_->fit.epoch_size;
+    loop_.train_batch(batch);
+    end_epoch_if_full();
+  }
+
+  void end_epoch_if_full() {
+    if (!past_limit_ && !loop_.stopped() &&
+        trainer_->counters.position.batches >= trainer_->fit.epoch_size)
+      loop_.end_epoch();
+  }
+
+  bool finished() const { return loop_.finished(); }
 
   History end() {
-    if (overtaken_) return state_.history;
-    // Saved first: what follows is not part of a run that goes on.
-    training_.run.save();
-    settle();
-    const bool validated = std::ranges::any_of(state_.history.records(), [&](const Record& record) {
-      return record.updates == course_.updates && record.name.starts_with("valid/");
+    loop_.flush();
+    if (past_limit_) return trainer_->history;
+    // The save comes first, since a run that goes on must not see what follows.
+    trainer_->fit.requests.save = true;
+    loop_.act_on_requests();
+    const auto updates = trainer_->counters.updates;
+    const bool validated = std::ranges::any_of(trainer_->records(), [&](const Record& record) {
+      return record.updates == updates && record.name.starts_with("valid/");
     });
-    state_.record(course_.means, state_.history, /*provisional=*/true);
-    if (!validated && !state_.stopped() && course_.updates > 0) {
-      validate(/*provisional=*/true);
-      state_.stop_asked.clear();  // the limit came first
-      settle();
+    loop_.record(trainer_->counters.means, /*provisional=*/true);
+    if (!validated && !loop_.stopped() && updates > 0) {
+      loop_.validate(/*provisional=*/true);
+      trainer_->fit.requests.stop.clear();  // the limit came first
+      loop_.act_on_requests();
     }
-    notify(&Callback::on_fit_end);
-    training_.fitting = false;
-    return state_.history;
+    trainer_->notify(&Callback::on_fit_end);
+    trainer_->fitting = false;
+    return trainer_->history;
   }
-
- protected:
-  bool overtaken() const { return overtaken_; }
-  void notify(void (Callback::*hook)(Run&)) {
-    state_.stopwatch.enter(Phase::callbacks);
-    training_.callbacks.notify(hook, training_.run);
-  }
-
-  void validate(bool provisional = false) {
-    if (valid_ == nullptr) return;
-    state_.stopwatch.enter(Phase::validation);
-    const auto& options = state_.options;
-    evaluate(training_, *valid_, {options.micro_batch, options.validation_batches},
-             [&](const Means& means) {
-               state_.record(means, state_.history, provisional);
-               notify(&Callback::on_validation_end);
-             });
-  }
-
-  /// Does what the callbacks of any process have asked for.
-  void settle() {
-    state_.agree();
-    if (!state_.save_asked) return;
-    state_.save_abandoned = false;
-    notify(&Callback::before_save);
-    if (!state_.site().collectives.any(state_.save_abandoned)) notify(&Callback::on_save);
-    state_.save_asked = false;
-    state_.agree();
-  }
-
-  Training& training_;
-  RunState& state_;
-  Course& course_;
-  Feed train_;
 
  private:
   /// What must be the same on all processes.
   std::string settings() const {
-    const auto& options = state_.options;
-    auto text =
-        c10::str("epochs ", options.epochs.value_or(-1), ", updates ", options.updates.value_or(-1),
-                 " and accumulate ", options.accumulate, "\nvalidate_every_updates ",
-                 options.validate_every_updates, " and validation_batches ",
-                 options.validation_batches, "\nfor training ", train_.description,
-                 "\nfor validation ", valid_ != nullptr ? valid_->description : "nothing", '\n');
-    for (const auto& optimizer : state_.parts().optimizers) text += optimizer->description();
+    const auto& fit = trainer_->fit;
+    const auto& options = fit.options;
+    auto text = c10::str("epochs ", options.epochs.value_or(-1), ", updates ",
+                         options.updates.value_or(-1), " and accumulate ", options.accumulate,
+                         "\nvalidate_every_updates ", options.validate_every_updates,
+                         " and validation_batches ", options.validation_batches, "\nfor training ",
+                         fit.train->description(), "\nfor validation ",
+                         fit.valid != nullptr ? fit.valid->description() : "nothing", '\n');
+    for (const auto& optimizer : trainer_->runtime_state().optimizers)
+      text += optimizer->description();
     return text;
   }
 
-  const Feed* valid_;
-  /// Training is already past the limit, as when a program with several fits resumes in a later
-  /// one. This one must then leave all as it is.
-  bool overtaken_ = false;
+  std::shared_ptr<TrainerState> trainer_;
+  Loop loop_;
+  /// Training is already past this fit's limit, so it must leave all as it is.
+  bool past_limit_ = false;
+};
+
+/// A fit whose batches the caller hands in, `epoch_steps` to an epoch.
+class DrivenFit final : private BatchStream {
+ public:
+  DrivenFit(std::shared_ptr<TrainerState> trainer, std::int64_t epoch_steps,
+            const FitOptions& options)
+      : epoch_steps_(epoch_steps), fit_(std::move(trainer), *this, nullptr, options) {}
+
+  Fit& fit() { return fit_; }
+
+ private:
+  bool open(const Position&, Shard, torch::Device) override { return true; }
+  std::optional<AnyBatch> next() override { return std::nullopt; }
+  void close() noexcept override {}
+  std::optional<std::int64_t> size() const override { return epoch_steps_; }
+
+  std::int64_t epoch_steps_;
+  Fit fit_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -1,100 +1,225 @@
 #pragma once
 
-#include <torchloop/train/fit.hpp>
+#include <functional>
+#include <torchloop/runtime/device_batches.hpp>
+#include <torchloop/train/trainer_state.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// The loop: the same for one device and many, and for every kind of data.
-class Loop : public Fit {
+/// The one loop: the same for one device and many, for every kind of data, and for batches that the
+/// caller hands in one by one. It has no state of its own, and it alone advances a trainer's
+/// counters.
+///
+/// Every process goes through it alike. Callbacks only ask to stop or save; the processes agree on
+/// that in `act_on_requests`, between updates.
+class Loop {
  public:
-  using Fit::Fit;
+  explicit Loop(TrainerState& trainer)
+      : trainer_(trainer), counters_(trainer.counters), fit_(trainer.fit) {}
 
-  History run() {
-    begin();
-    while (!finished()) train_epoch();
-    return end();
-  }
-
-  /// The same loop, driven by the caller with one batch at a time.
-  void step(Work work) {
-    if (course_.position.batches == 0) notify(&Callback::on_epoch_begin);
-    work.extent.last = course_.position.batches + 1 == state_.epoch_size;
-    take(work);
-    end_epoch_if_full();
-  }
-
-  void end_epoch_if_full() {
-    if (!overtaken() && !state_.stopped() && course_.position.batches >= state_.epoch_size) {
-      end_epoch();
-    }
-  }
-
-  /// Updates with what has been accumulated, when no more batches will come.
-  void flush() {
-    if (open_batches_ > 0) {
-      after_update(train_on(training_, training_.slicer, {}, course_.means, true));
-    }
-  }
-
- private:
+  /// Trains to the end of the current epoch, or until the fit is finished.
   void train_epoch() {
-    const bool from_start = course_.position.batches == 0;
-    const auto updates_before = course_.updates;
-    if (from_start) notify(&Callback::on_epoch_begin);
-    state_.stopwatch.enter(Phase::data);
-    for (const auto next = training_.open(train_); const auto work = next();) {
-      take(*work);
-      if (state_.stopped() || (finished() && !work->extent.last)) return;
-      state_.stopwatch.enter(Phase::data);
-    }
+    const bool from_start = counters_.position.batches == 0;
+    const auto updates_before = counters_.updates;
+    if (from_start) trainer_.notify(&Callback::on_epoch_begin);
+    trainer_.timer.enter(&Timings::data);
+    fit_.epoch_size = fit_.train->size();
+    fit_.train->load(counters_.stream);
+    const bool to_end = for_each_batch(*fit_.train, counters_.position, [&](const AnyBatch& batch) {
+      train_batch(batch);
+      trainer_.timer.enter(&Timings::data);
+      return !stopped() && (!finished() || batch.info.last);
+    });
+    if (!to_end) return;
     flush();  // a plain range does not say which batch is its last
-    if (state_.stopped()) return;
-    require(course_.position.batches > 0,
-            "fit: the epoch is empty, because the data has no batches",
-            course_.epochs > 0 ? "; a range must be able to start again for each epoch" : "");
-    require(state_.options.epochs || !from_start || course_.updates > updates_before,
+    if (stopped()) return;
+    require(
+        counters_.position.batches > 0, "fit: the epoch is empty, because the data has no batches",
+        counters_.position.epoch > 0 ? "; a range must be able to start again for each epoch" : "");
+    require(fit_.options.epochs || !from_start || counters_.updates > updates_before,
             "fit: a whole epoch took no update, so the limit on updates would never be reached");
     end_epoch();
   }
 
-  void take(const Work& work) {
-    const bool closing = ++open_batches_ == state_.options.accumulate || work.extent.last;
-    const bool updated = train_on(training_, training_.slicer, work, course_.means, closing);
-    ++course_.batches;
-    ++course_.position.batches;
-    course_.position.samples += work.extent.group_samples;
-    if (updated) training_.settled = course_;
-    notify(&Callback::on_batch_end);
-    if (closing) after_update(updated);
+  void train_batch(const AnyBatch& batch) {
+    const bool update_is_due = ++fit_.accumulated == fit_.options.accumulate || batch.info.last;
+    const bool updated =
+        step_and_update(trainer_.micro_batcher, batch, counters_.means, update_is_due);
+    count(batch);
+    ++counters_.position.batches;
+    counters_.position.samples += batch.info.group_samples;
+    counters_.stream = fit_.train->save();
+    if (updated) trainer_.commit();
+    trainer_.notify(&Callback::on_batch_end);
+    if (update_is_due) after_update(updated);
   }
 
-  void after_update(bool updated) {
-    open_batches_ = 0;
-    training_.settled = course_;
-    if (updated) notify(&Callback::on_update_end);
-    const auto every = state_.options.validate_every_updates;
-    if (updated && every > 0 && course_.updates % every == 0) validate();
-    settle();
+  /// Runs the step function, whose gradients the optimizers accumulate, and then any update that
+  /// is due. Returns whether an update was taken: fp16 or weights of 0 may prevent it, and a step
+  /// function may take one by itself.
+  bool step_and_update(MicroBatcher& micro_batcher, const AnyBatch& batch, Means& means,
+                       bool update_is_due) {
+    auto& runtime = trainer_.runtime_state();
+    const auto updates_before = runtime.total_updates();
+    trainer_.timer.enter(&Timings::step);
+    micro_batcher.run(trainer_.step, step_state(means, /*training=*/true), batch, update_is_due);
+    if (update_is_due) {
+      trainer_.timer.enter(&Timings::update);
+      micro_batcher.forget_batches();
+      runtime.update_pending();
+    }
+    const bool updated = runtime.total_updates() != updates_before;
+    counters_.updates += updated ? 1 : 0;
+    return updated;
+  }
+
+  /// Updates with what has been accumulated, when no more batches will come.
+  void flush() {
+    if (fit_.accumulated > 0)
+      after_update(step_and_update(trainer_.micro_batcher, {}, counters_.means, true));
+  }
+
+  /// One batch and one update outside any fit: with no hooks, and in no epoch.
+  Means train_alone(const AnyBatch& batch) {
+    trainer_.replica().align_once();
+    Means means;
+    MicroBatcher whole;
+    try {
+      step_and_update(whole, batch, means, /*update_is_due=*/true);
+    } catch (...) {
+      trainer_.runtime_state().discard_pending();
+      throw;
+    }
+    count(batch);
+    return means;
   }
 
   void end_epoch() {
-    const auto recorded = state_.history.records().size();
+    const auto recorded = trainer_.records().size();
     try {
-      state_.record(course_.means, state_.history);
-      if (state_.options.validate_every_updates == 0) validate();
+      record(counters_.means, /*provisional=*/false);
+      if (fit_.options.validate_every_updates == 0) validate();
     } catch (...) {
-      Access::state(state_.history).list.resize(recorded);  // a later fit ends this epoch again
+      trainer_.records().resize(recorded);  // a later fit ends this epoch again
       throw;
     }
-    ++course_.epochs;
-    course_.position = {};
-    course_.means = {};
-    training_.settled = course_;
-    notify(&Callback::on_epoch_end);
-    settle();
+    counters_.position = {.epoch = counters_.position.epoch + 1};
+    counters_.means = {};
+    trainer_.commit();
+    trainer_.notify(&Callback::on_epoch_end);
+    act_on_requests();
   }
 
-  std::int64_t open_batches_ = 0;  // since the last update
+  /// Runs the step on `data` in eval mode. `use` gets the means while any weights that callbacks
+  /// put in place for the evaluation are still there.
+  void evaluate(BatchStream& data, const EvaluateOptions& options,
+                const std::function<void(const Means&)>& use) {
+    require(options.batches >= 0, "evaluate: batches must not be negative, got ", options.batches);
+    MicroBatcher micro_batcher(options.micro_batch);
+    trainer_.replica().align_once();
+    try {
+      trainer_.callbacks.notify(&Callback::on_evaluation_begin, *trainer_.run);
+      Means means;
+      std::int64_t batches = 0;
+      {
+        const auto scope = trainer_.runtime.evaluating();
+        for_each_batch(data, {}, [&](const AnyBatch& batch) {
+          micro_batcher.run(trainer_.step, step_state(means, /*training=*/false), batch, false);
+          micro_batcher.forget_batches();
+          return ++batches != options.batches;
+        });
+      }
+      require(batches > 0, "evaluate: the data has no batches");
+      use(means);
+    } catch (...) {
+      trainer_.callbacks.notify(&Callback::on_evaluation_end, *trainer_.run);
+      throw;
+    }
+    trainer_.callbacks.notify(&Callback::on_evaluation_end, *trainer_.run);
+  }
+
+  void validate(bool provisional = false) {
+    if (fit_.valid == nullptr) return;
+    trainer_.timer.enter(&Timings::validation);
+    evaluate(*fit_.valid, {fit_.options.micro_batch, fit_.options.validation_batches},
+             [&](const Means& means) {
+               record(means, provisional);
+               trainer_.notify(&Callback::on_validation_end);
+             });
+  }
+
+  void record(const Means& means, bool provisional) {
+    std::ranges::move(trainer_.records_of(means, provisional),
+                      std::back_inserter(trainer_.records()));
+  }
+
+  /// Does what the callbacks of any process have asked for.
+  void act_on_requests() {
+    auto& requests = fit_.requests;
+    agree();
+    if (!requests.save) return;
+    requests.abandon_save = false;
+    trainer_.notify(&Callback::before_save);
+    if (!trainer_.collectives().any(requests.abandon_save)) trainer_.notify(&Callback::on_save);
+    requests.save = false;
+    agree();
+  }
+
+  bool stopped() const { return !trainer_.stopped_by().empty(); }
+
+  bool finished() const {
+    const auto& options = fit_.options;
+    return stopped() || (options.epochs && counters_.position.epoch >= *options.epochs) ||
+           (options.updates && counters_.updates >= *options.updates);
+  }
+
+ private:
+  /// Hands `take` the batches until it returns false. Returns whether they ran out first.
+  template <class Take>
+  bool for_each_batch(BatchStream& data, const Position& from, const Take& take) {
+    for (DeviceBatches batches(data, from, trainer_.replica());
+         const auto batch = batches.next();) {
+      if (!take(*batch)) return false;
+    }
+    return true;
+  }
+
+  StepState step_state(Means& means, bool training) const {
+    return {&trainer_.runtime_state(), &Access::state(means), training};
+  }
+
+  void count(const AnyBatch& batch) {
+    ++counters_.batches;
+    counters_.samples += batch.info.group_samples;
+  }
+
+  void after_update(bool updated) {
+    fit_.accumulated = 0;
+    trainer_.commit();
+    if (updated) trainer_.notify(&Callback::on_update_end);
+    const auto every = fit_.options.validate_every_updates;
+    if (updated && every > 0 && counters_.updates % every == 0) validate();
+    act_on_requests();
+  }
+
+  /// Makes what any process asked for hold on all.
+  void agree() {
+    auto& requests = fit_.requests;
+    if (const auto& group = trainer_.collectives(); group.several()) {
+      const auto asked =
+          group.all_reduce({requests.save ? 1. : 0., requests.stop.empty() ? 0. : 1.});
+      requests.save = asked[0] > 0;
+      if (asked[1] > 0) {
+        const auto reasons = group.all_gather(requests.stop);
+        requests.stop = *std::ranges::find_if_not(reasons, &std::string::empty);
+      }
+    }
+    trainer_.stopped_by() = requests.stop;
+  }
+
+  TrainerState& trainer_;
+  Counters& counters_;
+  CurrentFit& fit_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -8,16 +8,22 @@ namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
+/// A stream of the data's own batch type, in which a `Loader` has all its samples in their order.
 template <class Data>
 auto in_source_order(Data& data) {
   if constexpr (is_loader<Data>) {
-    auto loader = *Access::state(data);
-    loader.options.shuffle = loader.options.drop_last = false;
-    return loader.open(0, 0, {});
+    auto options = Access::state(data)->options;
+    options.shuffle = options.drop_last = false;
+    const std::remove_cvref_t<Data> ordered(Access::state(data)->source, options);
+    return stream_of<BatchOf<Data>>(ordered);
   } else {
-    return portions_of_range(range_in(data), 0);
+    return stream_of<BatchOf<Data>>(data);
   }
 }
+
+/// Hands `use` every batch on the device, whatever other processes do.
+void read_alone(BatchStream& data, torch::Device device,
+                c10::function_ref<void(const AnyBatch&)> use);
 
 /// A model takes the batch's first tensor, and any other function the whole batch.
 template <class Function, class B>
@@ -36,17 +42,35 @@ auto output_of(Function& function, B batch) {
 /// The outputs for all of `data`, joined on the CPU, in eval mode. A `Loader` is read whole and in
 /// its source's order, on every process. `net` is a model, which gets each batch's first tensor,
 /// or a function of the whole batch.
-template <class Function, detail::BatchRange Data>
+template <class Function, BatchRange Data>
 auto predict(const Runtime& runtime, Function net, Data&& data) {
   const auto scope = runtime.evaluating();
   std::vector<decltype(detail::output_of(net, std::declval<detail::BatchOf<Data>>()))> outputs;
-  for (const auto next = detail::on_device(detail::in_source_order(data), runtime.device());
-       auto portion = next();) {
+  auto stream = detail::in_source_order(data);
+  detail::read_alone(stream, runtime.device(), [&](const detail::AnyBatch& batch) {
     outputs.push_back(
-        detail::to_device(detail::output_of(net, std::move(portion->batch)), torch::kCPU));
-  }
+        detail::map_tensors(detail::output_of(net, std::move(batch.as<detail::BatchOf<Data>>())),
+                            [](const torch::Tensor& tensor) { return tensor.cpu(); }));
+  });
   detail::require(!outputs.empty(), "predict: the data has no batches");
   return detail::join_batches(std::move(outputs), [](const auto& parts) { return at::cat(parts); });
 }
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/runtime/device_batches.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+TORCHLOOP_INLINE void read_alone(BatchStream& data, torch::Device device,
+                                 c10::function_ref<void(const AnyBatch&)> use) {
+  for (DeviceBatches batches(data, {}, device, Collectives({}, nullptr));
+       const auto batch = batches.next();)
+    use(*batch);
+}
+
+}}}  // namespace torchloop::v1::detail
+
+#endif

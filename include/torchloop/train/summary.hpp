@@ -1,17 +1,36 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <iomanip>
-#include <sstream>
 #include <string>
+#include <torchloop/core/definitions.hpp>
 #include <torchloop/core/handles.hpp>
-#include <torchloop/core/weights.hpp>
-#include <vector>
 
 namespace torchloop { inline namespace v1 {
 
 namespace detail {
+
+std::string summary_of(const torch::nn::Module& module);
+
+}  // namespace detail
+
+/// A table of a model's layers with their parameters and memory. Tied weights count once in the
+/// total.
+template <ModuleLike Module>
+std::string summary(const Module& model) {
+  return detail::summary_of(detail::pointee(model));
+}
+
+}}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <array>
+#include <cstdint>
+#include <iomanip>
+#include <sstream>
+#include <torchloop/core/weights.hpp>
+#include <vector>
+
+namespace torchloop { inline namespace v1 { namespace detail {
 
 inline std::string with_commas(std::int64_t number) {
   auto digits = std::to_string(number);
@@ -63,7 +82,7 @@ inline void add_layers(Table& table, const torch::nn::Module& module, const std:
   }
 }
 
-inline std::string summary_of(const torch::nn::Module& module) {
+TORCHLOOP_INLINE std::string summary_of(const torch::nn::Module& module) {
   Table table{{"layer", "type", "parameters", "memory"}};
   add_layers(table, module, "");
   std::array<int, 4> widths{};
@@ -85,13 +104,6 @@ inline std::string summary_of(const torch::nn::Module& module) {
   return text.str();
 }
 
-}  // namespace detail
+}}}  // namespace torchloop::v1::detail
 
-/// A table of a model's layers with their parameters and memory. Tied weights count once in the
-/// total.
-template <ModuleLike Module>
-std::string summary(const Module& model) {
-  return detail::summary_of(detail::pointee(model));
-}
-
-}}  // namespace torchloop::v1
+#endif

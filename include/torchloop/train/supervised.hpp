@@ -27,7 +27,7 @@ void report(Step& step, Metric& metric, int number, const auto& output,
 /// on. A loss that is a module moves to the model's device.
 template <class Module, class Loss, class... Metrics>
 auto supervised(Model<Module> net, Optimizer optimizer, Loss loss, Metrics... metrics) {
-  if constexpr (ModuleLike<Loss>) detail::move_to(detail::Access::state(net)->device, loss);
+  if constexpr (ModuleLike<Loss>) detail::move_to(detail::Access::state(net).device, loss);
   return [=](Step& step, const Batch& batch) mutable {
     const auto output = net(batch.input);
     const torch::Tensor value = loss(output, batch.target);

@@ -2,11 +2,40 @@
 
 #include <concepts>
 #include <memory>
-#include <torchloop/train/loop.hpp>
+#include <torchloop/core/definitions.hpp>
+#include <torchloop/train/callback.hpp>
 
 namespace torchloop { inline namespace v1 {
 
-/// Runs a step function `void(Step&, B)` over data, for training and for evaluation.
+namespace detail {
+
+class DrivenFit;
+
+/// The part of `Trainer` that does not depend on the batch type.
+class UntypedTrainer {
+ public:
+  UntypedTrainer(const Runtime& runtime, StepFunction step);
+
+  void add(std::shared_ptr<Callback> callback) const;
+  History fit(BatchStream& train, BatchStream* valid, const FitOptions& options) const;
+  History evaluate(BatchStream& data, const EvaluateOptions& options) const;
+  Means step(AnyBatch batch);
+  void begin(std::int64_t epoch_steps, const FitOptions& options);
+  bool finished() const;
+  History end();
+
+  TrainerState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<TrainerState> state_;
+  /// Between `begin` and `end`.
+  std::shared_ptr<DrivenFit> driven_;
+};
+
+}  // namespace detail
+
+/// Runs a step function `void(Step&, B)` over data, for training and for evaluation. Its counts and
+/// its history go on from one `fit` to the next. Copies share them.
 template <class B = Batch>
 class Trainer {
   static_assert(BatchLike<B>,
@@ -15,19 +44,7 @@ class Trainer {
  public:
   /// The trainer's progress and callbacks become part of the runtime's checkpoints.
   template <class Function>
-  Trainer(const Runtime& runtime, Function step)
-      : state_(std::make_shared<detail::Training>(runtime)) {
-    constexpr bool by_value = std::invocable<Function&, Step&, B>;
-    static_assert(by_value || std::invocable<Function&, Step&, B&>,
-                  "a step must be callable as step(tl::Step&, Batch), where Batch is the type in "
-                  "tl::Trainer<Batch>");
-    if constexpr (by_value) {
-      step_ = std::move(step);
-    } else if constexpr (std::invocable<Function&, Step&, B&>) {
-      step_ = [step = std::move(step)](Step& context, B batch) mutable { step(context, batch); };
-    }
-    state_->state().parts().add_trainer(state_);
-  }
+  Trainer(const Runtime& runtime, Function step) : state_(runtime, on_any_batch(std::move(step))) {}
 
   /// Takes a callback over, and returns it in its new place.
   template <class T>
@@ -42,31 +59,31 @@ class Trainer {
     static_assert(std::same_as<T, Callback> || detail::overrides_a_hook<T>(),
                   "this callback overrides no hook of tl::Callback: check the spelling, and write "
                   "`override` after each hook");
-    state_->callbacks.add(callback);
+    state_.add(callback);
     return *callback;
   }
 
   /// Trains on a `Loader`, a LibTorch data loader or any range of batches. A later call goes on
   /// where this one ended. It returns the whole history.
-  template <detail::BatchRange Data>
+  template <BatchRange Data>
   History fit(Data&& train, const FitOptions& options = {}) {
-    return detail::Loop(*state_, feed(train), nullptr, options).run();
+    auto stream = detail::stream_of<B>(train);
+    return state_.fit(stream, nullptr, options);
   }
 
   /// The same, with validation.
-  template <detail::BatchRange Data, detail::BatchRange Validation>
+  template <BatchRange Data, BatchRange Validation>
   History fit(Data&& train, Validation&& valid, const FitOptions& options = {}) {
-    const auto validation = feed(valid);
-    return detail::Loop(*state_, feed(train), &validation, options).run();
+    auto stream = detail::stream_of<B>(train);
+    auto validation = detail::stream_of<B>(valid);
+    return state_.fit(stream, &validation, options);
   }
 
   /// Runs the step in eval mode. The result has one value of each "valid/..." metric.
-  template <detail::BatchRange Data>
+  template <BatchRange Data>
   History evaluate(Data&& data, const EvaluateOptions& options = {}) {
-    History result;
-    detail::evaluate(*state_, feed(data), options,
-                     [&](const Means& means) { state_->state().record(means, result); });
-    return result;
+    auto stream = detail::stream_of<B>(data);
+    return state_.evaluate(stream, options);
   }
 
   /// Takes one update on one batch, for online use, and returns its "train/..." metrics on this
@@ -74,48 +91,101 @@ class Trainer {
   /// metrics so far. Otherwise no callback runs.
   Means step(B batch) {
     const auto samples = detail::sample_count(batch);
-    batch = detail::to_device(std::move(batch), state_->state().site().device);
-    auto work = detail::bind_work(step_, {std::move(batch), {samples, samples}});
-    if (!driven_) return detail::single_step(*state_, work);
-    auto loop = std::move(driven_);  // so that an exception ends the fit
-    loop->step(std::move(work));
-    driven_ = std::move(loop);
-    return state_->run.means();
+    return state_.step({std::move(batch), {samples, samples}});
   }
 
   /// Begins a fit whose batches come from `step`, so that a loop of one's own has progress, logs,
   /// checkpoints and signals. Every `epoch_steps` steps count as an epoch.
   void begin(std::int64_t epoch_steps, const FitOptions& options) {
-    detail::require_positive("begin", "epoch_steps", epoch_steps);
-    const detail::Feed steps{.size = [epoch_steps] { return epoch_steps; }};
-    auto loop = std::make_shared<detail::Loop>(*state_, steps, nullptr, options);
-    loop->begin();
-    loop->end_epoch_if_full();
-    driven_ = std::move(loop);
+    state_.begin(epoch_steps, options);
   }
 
   /// After `begin`: whether a limit is reached, or a callback has asked to stop.
-  bool finished() const { return !driven_ || driven_->finished(); }
+  bool finished() const { return state_.finished(); }
 
   /// Ends the fit that `begin` began, and returns the whole history.
-  History end() {
-    detail::require(driven_ != nullptr, "end: there was no begin");
-    const auto loop = std::move(driven_);
-    loop->flush();
-    return loop->end();
-  }
+  History end() { return state_.end(); }
 
  private:
   friend detail::Access;
 
-  template <class Data>
-  detail::Feed feed(Data& data) const {
-    return detail::feed_of(state_->state().site(), step_, data);
+  template <class Function>
+  static detail::StepFunction on_any_batch(Function function) {
+    constexpr bool by_value = std::invocable<Function&, Step&, B>;
+    static_assert(by_value || std::invocable<Function&, Step&, B&>,
+                  "a step must be callable as step(tl::Step&, Batch), where Batch is the type in "
+                  "tl::Trainer<Batch>");
+    return [function = std::move(function)](Step& step, const detail::AnyBatch& any,
+                                            std::int64_t first, std::int64_t count) mutable {
+      B batch = any.as<B>();
+      if (count != any.info.samples)
+        batch = detail::slice_batch(std::move(batch), any.info.samples, first, count);
+      if constexpr (by_value) std::invoke(function, step, std::move(batch));
+      else if constexpr (std::invocable<Function&, Step&, B&>) std::invoke(function, step, batch);
+    };
   }
 
-  std::shared_ptr<detail::Training> state_;
-  detail::StepFunction<B> step_;
-  std::shared_ptr<detail::Loop> driven_;
+  detail::UntypedTrainer state_;
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/train/fit.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+TORCHLOOP_INLINE UntypedTrainer::UntypedTrainer(const Runtime& runtime, StepFunction step)
+    : state_(std::make_shared<TrainerState>(runtime, std::move(step))) {
+  state_->run = std::make_shared<Run>(Access::make<Run>(*state_));
+  state_->runtime_state().add_trainer(state_);
+}
+
+TORCHLOOP_INLINE void UntypedTrainer::add(std::shared_ptr<Callback> callback) const {
+  state_->callbacks.add(std::move(callback));
+}
+
+TORCHLOOP_INLINE History UntypedTrainer::fit(BatchStream& train, BatchStream* valid,
+                                             const FitOptions& options) const {
+  return Fit(state_, train, valid, options).run();
+}
+
+TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
+                                                  const EvaluateOptions& options) const {
+  History result;
+  Loop(*state_).evaluate(data, options, [&](const Means& means) {
+    Access::state(result).list = state_->records_of(means);
+  });
+  return result;
+}
+
+TORCHLOOP_INLINE Means UntypedTrainer::step(AnyBatch batch) {
+  batch = to_device(std::move(batch), state_->replica().device);
+  if (!driven_) return Loop(*state_).train_alone(batch);
+  auto driven = std::move(driven_);  // so that an exception aborts the fit
+  driven->fit().step(std::move(batch));
+  driven_ = std::move(driven);
+  return state_->counters.means;
+}
+
+TORCHLOOP_INLINE void UntypedTrainer::begin(std::int64_t epoch_steps, const FitOptions& options) {
+  require_positive("begin", "epoch_steps", epoch_steps);
+  auto driven = std::make_shared<DrivenFit>(state_, epoch_steps, options);
+  driven->fit().begin();
+  driven->fit().end_epoch_if_full();
+  driven_ = std::move(driven);
+}
+
+TORCHLOOP_INLINE bool UntypedTrainer::finished() const {
+  return !driven_ || driven_->fit().finished();
+}
+
+TORCHLOOP_INLINE History UntypedTrainer::end() {
+  require(driven_ != nullptr, "end: there was no begin");
+  return std::exchange(driven_, nullptr)->fit().end();
+}
+
+}}}  // namespace torchloop::v1::detail
+
+#endif

@@ -3,7 +3,6 @@
 #include <torch/nn/module.h>
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
@@ -13,21 +12,24 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// Where training happens, and on which models. A runtime shares it with its handles.
-struct Site {
-  /// Does nothing in fp32, so that a scope of the user's own holds.
-  std::optional<AutocastScope> autocast() const {
-    if (precision == Precision::fp32) return std::nullopt;
-    return std::optional<AutocastScope>(std::in_place, device.type(), precision);
+/// This process's copy of the models, with the device that they are on and the group that keeps
+/// them equal. It is the part of a runtime that its optimizers need.
+///
+/// From `align` on, all processes have the same weights after every update, and each has random
+/// numbers of its own.
+struct Replica {
+  /// All models' parameters and buffers, as "model/key". A tied one comes once.
+  NamedTensors weights() const { return of_all_models(weights_of); }
+  NamedTensors parameters() const {
+    return of_all_models(
+        [](const torch::nn::Module& module) { return module.named_parameters().pairs(); });
   }
 
-  /// All models' parameters and buffers, as "model/key".
-  NamedTensors weights() const {
+  NamedTensors of_all_models(NamedTensors (*of_one)(const torch::nn::Module&)) const {
     NamedTensors all;
     for (const auto& [name, module] : models) {
-      for (const auto& [key, tensor] : weights_of(*module)) {
+      for (const auto& [key, tensor] : of_one(*module))
         all.emplace_back((name + '/').append(key), tensor);
-      }
     }
     return without_ties(std::move(all));
   }
@@ -46,7 +48,8 @@ struct Site {
   }
 
   /// Checks that all processes have the same models and `settings`, and gives them rank 0's
-  /// weights. Their random numbers part only now, so that data made earlier is the same on all.
+  /// weights. Until the first call they all draw the same random numbers, so that data which the
+  /// program makes before it trains is the same on all.
   void align(const std::string& settings = "") {
     if (!collectives.several()) return;
     std::string description;
@@ -58,8 +61,8 @@ struct Site {
     }
     collectives.require_same(description + settings);
     collectives.broadcast(tensors);
-    if (!forked && collectives.rank() > 0) fork_random_state(device, collectives.rank());
-    aligned = forked = true;
+    if (!has_own_random && collectives.rank() > 0) fork_random_state(device, collectives.rank());
+    aligned = has_own_random = true;
   }
 
   void align_once() {
@@ -70,44 +73,19 @@ struct Site {
   Precision precision;
   Collectives collectives;
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
-  /// This process's part of the batch that `Runtime::batches` gave last.
-  double share = 1;
+  /// This process's fraction of the batch that `Runtime::batches` gave last. `Optimizer::backward`
+  /// is not given the batch, and takes this as its default weight.
+  double batch_fraction = 1;
   bool aligned = false;
-  bool forked = false;
-  bool in_step = false;
-};
-
-/// A scope without gradients and in eval mode. Each submodule gets its own mode back.
-class [[nodiscard]] Evaluating {
- public:
-  explicit Evaluating(const Site& site) {
-    for (const auto& model : site.models) remember(*model.second);
-    for (const auto& model : site.models) model.second->eval();
-  }
-  ~Evaluating() {
-    // Parents come first, since `train` also sets all below it.
-    for (const auto& [module, training] : modes_) {
-      if (module->is_training() != training) module->train(training);
-    }
-  }
-  Evaluating(const Evaluating&) = delete;
-  Evaluating& operator=(const Evaluating&) = delete;
-
- private:
-  void remember(torch::nn::Module& module) {
-    modes_.emplace_back(&module, module.is_training());
-    for (const auto& child : module.children()) remember(*child);
-  }
-
-  torch::NoGradGuard no_gradients_;
-  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+  bool has_own_random = false;
 };
 
 /// The models' buffers as they were, for taking a forward pass back.
 class SavedBuffers {
  public:
-  explicit SavedBuffers(const Site& site) {
-    for (const auto& buffer : site.buffers()) saved_.emplace_back(buffer, buffer.detach().clone());
+  explicit SavedBuffers(const Replica& replica) {
+    for (const auto& buffer : replica.buffers())
+      saved_.emplace_back(buffer, buffer.detach().clone());
   }
   void restore() const {
     for (const auto& [buffer, values] : saved_) overwrite(buffer, values);

@@ -33,11 +33,13 @@ inline std::string checksum_digits(std::uint32_t crc) {
   return digits;
 }
 
-inline void write_checkpoint(const std::filesystem::path& path, const State& state) {
-  NamedTensors tensors(state.tensors().begin(), state.tensors().end());
+/// The second step of a save. Committing the result is the third.
+[[nodiscard]] inline StagedFile write_checkpoint(const std::filesystem::path& path,
+                                                 const State& snapshot) {
+  NamedTensors tensors(snapshot.tensors().begin(), snapshot.tensors().end());
   const auto header = safetensors_header(tensors, {{"crc32c", std::string(no_checksum)},
                                                    {"torchloop", std::string(checkpoint_version)}});
-  write_atomically(path, [&](const File& file) {
+  const auto write = [&](const File& file) {
     file.write(header);
     auto crc = crc32c(header);
     for (const auto& named : tensors) {
@@ -52,7 +54,8 @@ inline void write_checkpoint(const std::filesystem::path& path, const State& sta
     }
     file.seek(checksum_offset(header));
     file.write(checksum_digits(crc));
-  });
+  };
+  return {path, write};
 }
 
 inline State read_checkpoint(const std::filesystem::path& path) {

@@ -6,22 +6,27 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <torchloop/io/checkpoint_file.hpp>
+#include <torchloop/checkpoint/file.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// A run's folder of checkpoints, locked for as long as this object lives.
+/// A run's folder of checkpoints. One process of a group uses it.
 class CheckpointFolder {
  public:
-  explicit CheckpointFolder(std::filesystem::path path)
-      : path_(std::move(path)), lock_(lock_in(path_)) {
-    require(lock_.try_lock(), "Checkpointing: another run is using ", path_.string());
-    // What a killed run was writing.
+  explicit CheckpointFolder(std::filesystem::path path) : path_(std::move(path)) {}
+
+  /// Creates the folder, and keeps other runs out for as long as the result lives.
+  [[nodiscard]] File lock() const {
+    make_folder(path_);
+    auto lock = File::to_append(path_ / ".lock");
+    require(lock.try_lock(), "Checkpointing: another run is using ", path_.string());
+    // A run that was killed may have left what it was writing.
     for (const auto& name : names()) {
       const bool ours = name.starts_with(prefix) || name.starts_with(best_name);
       if (ours && name.ends_with(partial_suffix)) std::filesystem::remove(path_ / name);
     }
+    return lock;
   }
 
   static std::string name_at(std::int64_t updates) {
@@ -87,11 +92,6 @@ class CheckpointFolder {
   static constexpr std::string_view prefix = "checkpoint-";
   static constexpr std::string_view suffix = ".safetensors";
 
-  static File lock_in(const std::filesystem::path& path) {
-    make_folder(path);
-    return File::to_append(path / ".lock");
-  }
-
   std::vector<std::string> names() const {
     std::vector<std::string> names;
     for (const auto& entry : std::filesystem::directory_iterator(path_)) {
@@ -101,7 +101,6 @@ class CheckpointFolder {
   }
 
   std::filesystem::path path_;
-  File lock_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/io/matching.hpp>
 #include <torchloop/optim/bundle.hpp>
 #include <torchloop/runtime/updater.hpp>
@@ -13,7 +14,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// An optimizer's parameters under their names in the models. One of no model is "#" and a number.
 inline NamedTensors named_parameters_of(const Updater& updater) {
   std::unordered_map<const void*, std::string> names;
-  for (const auto& [model, module] : updater.site->models) {
+  for (const auto& [model, module] : updater.replica->models) {
     for (const auto& item : module->named_parameters()) {
       names.try_emplace(item.value().unsafeGetTensorImpl(), model + '/' + item.key());
     }
@@ -35,12 +36,11 @@ inline NamedTensors loose_among(NamedTensors parameters) {
   return parameters;
 }
 
-inline State saved_optimizer(Updater& updater) {
+inline void save_optimizer(Updater& updater, State& state) {
   require(!updater.pending(), "save: optimizer \"", updater.name,
           "\" is in the middle of an update; save after step()");
   auto& optimizer = *updater.optimizer;
   updater.rates.notice_changes(optimizer);
-  State state;
   state.set("class", class_name(typeid(optimizer)));
   state.set("updates", updater.updates);
   state.set("rates", updater.rates.saved());
@@ -58,11 +58,10 @@ inline State saved_optimizer(Updater& updater) {
     if (fields.step != nullptr) state.set(prefix + "step", *fields.step);
   }
   if (!optimizer.state().empty()) new_state(optimizer);  // refuses what could not be loaded
-  return state;
 }
 
-/// Checks a saved optimizer and moves its state to the device. The result puts it in place.
-inline std::function<void()> prepare_optimizer(Updater& updater, const State& saved) {
+/// Checks a saved optimizer and moves its state to the device. The commit puts it in place.
+inline void load_optimizer(Updater& updater, const State& saved, Transaction& transaction) {
   auto& optimizer = *updater.optimizer;
   const auto title = c10::str("checkpoint: optimizer \"", updater.name, "\" does not match");
   require(saved.get<std::string>("class") == class_name(typeid(optimizer)), title, ": it was a ",
@@ -99,16 +98,17 @@ inline std::function<void()> prepare_optimizer(Updater& updater, const State& sa
           ": it trained parameters that it does not have now");
 
   updater.rates.notice_changes(optimizer);
-  return [&updater, states, loose = std::move(loose), updates = saved.get<std::int64_t>("updates"),
-          rates = updater.rates.loaded(saved.get<State>("rates")),
-          scale = saved.get<State>("loss_scale")] {
+  transaction.on_commit([&updater, states, loose = std::move(loose),
+                         updates = saved.get<std::int64_t>("updates"),
+                         rates = updater.rates.loaded(saved.get<State>("rates")),
+                         scale = saved.get<State>("loss_scale")] {
     updater.discard();
     loose.run();
     updater.optimizer->state() = std::move(*states);
     updater.updates = updates;
     updater.rates = rates;
     if (updater.loss_scale && scale.contains("scale")) updater.loss_scale->load(scale);
-  };
+  });
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -3,27 +3,14 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <torchloop/checkpoint/saveable.hpp>
+#include <torchloop/io/safetensors.hpp>
 #include <torchloop/runtime/tracked.hpp>
 #include <torchloop/runtime/updater.hpp>
 #include <unordered_set>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
-
-/// What a trainer puts into a checkpoint.
-struct TrainerState {
-  /// The same on every process.
-  State shared;
-  /// Each process's own part, by rank. Only this process's when it is being saved.
-  std::vector<State> ranks;
-};
-
-class Resumable {
- public:
-  virtual ~Resumable() = default;
-  virtual TrainerState save() = 0;
-  virtual void load(const TrainerState& state) = 0;
-};
 
 inline void require_new_name(std::string_view operation, const std::string& name, bool taken) {
   require(!name.empty() && name.find('/') == std::string::npos, operation,
@@ -32,12 +19,12 @@ inline void require_new_name(std::string_view operation, const std::string& name
   json_string(name);  // refuses now what no checkpoint could hold
 }
 
-/// Everything that a runtime knows, and so everything in a checkpoint.
-struct Parts {
-  void add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module) const {
-    site->models.emplace_back(name, std::move(module));
-    site->aligned = false;
-  }
+/// All that a `Runtime` and its copies share, and so all that goes into a checkpoint.
+///
+/// Models, optimizers and tracked objects are only ever added, each under a name of its own. A
+/// trainer is known by its number: the lowest that no living trainer had when it was made.
+struct RuntimeState {
+  const Collectives& collectives() const { return replica->collectives; }
 
   std::shared_ptr<Updater> add_optimizer(const std::string& name,
                                          std::shared_ptr<torch::optim::Optimizer> optimizer) {
@@ -48,7 +35,7 @@ struct Parts {
     require(dynamic_cast<torch::optim::LBFGS*>(optimizer.get()) == nullptr,
             "optimizer: LBFGS is not supported, since it computes the loss several times in one "
             "update; use it in a plain LibTorch loop");
-    auto added = std::make_shared<Updater>(name, site, std::move(optimizer));
+    auto added = std::make_shared<Updater>(name, replica, std::move(optimizer));
     std::unordered_set<const void*> own;
     for (const auto& group : added->optimizer->param_groups()) {
       for (const auto& parameter : group.params()) own.insert(parameter.unsafeGetTensorImpl());
@@ -70,13 +57,18 @@ struct Parts {
     tracked.push_back(std::move(object));
   }
 
-  /// Numbers a trainer by the first free place, and gives it what a checkpoint had there.
-  void add_trainer(const std::shared_ptr<Resumable>& trainer) {
+  /// Returns the trainer's number, and gives it what a loaded checkpoint had under that number.
+  std::size_t add_trainer(const std::shared_ptr<Saveable>& trainer) {
     std::size_t number = 0;
     while (number < trainers.size() && !trainers[number].expired()) ++number;
     trainers.resize(std::max(trainers.size(), number + 1));
     trainers[number] = trainer;
-    if (const auto saved = unclaimed.extract(number)) trainer->load(saved.mapped());
+    if (const auto saved = unclaimed_trainers.extract(number)) {
+      Transaction transaction;
+      trainer->load(saved.mapped(), transaction);
+      transaction.commit();
+    }
+    return number;
   }
 
   std::int64_t total_updates() const {
@@ -87,15 +79,15 @@ struct Parts {
 
   /// Updates each optimizer that has gradients on any process.
   void update_pending() const {
-    if (!site->collectives.several() || optimizers.size() == 1) {
+    if (!collectives().several() || optimizers.size() == 1) {
       for (const auto& optimizer : optimizers) {
-        if (optimizer->pending() || site->collectives.several()) optimizer->update();
+        if (optimizer->pending() || collectives().several()) optimizer->update();
       }
       return;
     }
     std::vector<double> pending{0};
     for (const auto& optimizer : optimizers) pending.push_back(optimizer->pending());
-    pending = site->collectives.all_reduce(std::move(pending));
+    pending = collectives().all_reduce(std::move(pending));
     for (std::size_t i = 0; i < optimizers.size(); ++i) {
       if (pending[i + 1] > 0) optimizers[i]->update();
     }
@@ -105,13 +97,15 @@ struct Parts {
     for (const auto& optimizer : optimizers) optimizer->discard();
   }
 
-  std::shared_ptr<Site> site;
+  std::shared_ptr<Replica> replica;
   std::string why_this_device;
   std::vector<std::shared_ptr<Updater>> optimizers{};
   std::vector<Tracked> tracked{};
-  std::vector<std::weak_ptr<Resumable>> trainers{};
-  /// Loaded for trainers that do not exist yet.
-  std::map<std::size_t, TrainerState> unclaimed{};
+  std::vector<std::weak_ptr<Saveable>> trainers{};
+  /// Loaded for trainers that do not exist yet, by their number.
+  std::map<std::size_t, SavedPart> unclaimed_trainers{};
+  /// Whether a trainer's step function is running.
+  bool inside_step = false;
 };
 
 }}}  // namespace torchloop::v1::detail

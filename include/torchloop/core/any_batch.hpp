@@ -1,0 +1,56 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <memory>
+#include <torchloop/core/batch.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// What one process knows of a batch besides its tensors.
+struct BatchInfo {
+  /// This process's samples. With 0 the batch is a filler: it only keeps a process that has no
+  /// samples in step with the others, and its rows do not count.
+  std::int64_t samples = 0;
+  /// The samples of the whole batch, where it was split among the processes.
+  std::int64_t group_samples = 0;
+  /// Whether it is known to end the epoch. A plain range cannot tell.
+  bool last = false;
+};
+
+/// A batch of any type, so that uploading and the loop need not be templates. Copies share it.
+class AnyBatch {
+ public:
+  using Visitor = c10::function_ref<void(torch::Tensor&)>;
+
+  /// No batch: the filler of a process that has never had one to repeat.
+  AnyBatch() = default;
+
+  template <BatchLike B>
+  AnyBatch(B batch, const BatchInfo& given)
+      : info(given),
+        value_(std::make_shared<B>(std::move(batch))),
+        visit_([](void* value, Visitor visitor) {
+          for_each_tensor(*static_cast<B*>(value), visitor);
+        }) {}
+
+  bool empty() const { return value_ == nullptr; }
+
+  /// `B` must be the type that it was made of.
+  template <class B>
+  B& as() const {
+    return *static_cast<B*>(value_.get());
+  }
+
+  /// Calls `visitor` on each defined tensor, which it may replace.
+  void visit(Visitor visitor) const { visit_(value_.get(), visitor); }
+
+  BatchInfo info{};
+
+ private:
+  std::shared_ptr<void> value_;
+  void (*visit_)(void*, Visitor) = nullptr;
+};
+
+}}}  // namespace torchloop::v1::detail

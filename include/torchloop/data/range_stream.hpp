@@ -1,0 +1,76 @@
+#pragma once
+
+#include <iterator>
+#include <torchloop/data/batch_stream.hpp>
+#include <torchloop/device/random.hpp>
+#include <type_traits>
+
+namespace torchloop { inline namespace v1 {
+
+namespace detail {
+
+template <class T>
+concept Iterable = requires(T& range) { std::begin(range) != std::end(range); };
+
+/// A range, or the range behind a pointer, as `make_data_loader` returns.
+template <class Data>
+auto& range_in(Data& data) {
+  if constexpr (Iterable<Data>) return data;
+  else return *data;
+}
+
+template <class Data>
+using BatchOf = std::remove_cvref_t<decltype(*std::begin(range_in(std::declval<Data&>())))>;
+
+/// Any range as a stream of `B`. It reaches a position by starting again and skipping batches.
+template <BatchLike B, class Range>
+class RangeStream final : public BatchStream {
+ public:
+  /// The range must outlive the stream.
+  explicit RangeStream(Range& range) : range_(range) {}
+
+  bool open(const Position& position, Shard, torch::Device device) override {
+    const auto now = random_state(device);
+    // A range that shuffles with LibTorch's generator must see it as it was at the epoch's start.
+    if (position.batches == 0) epoch_random_ = now;
+    else set_random_state(device, epoch_random_);
+    at_ = std::make_unique<Iterator>(std::begin(range_));
+    advance_ = false;
+    auto left = position.batches;
+    for (; left > 0 && *at_ != std::end(range_); --left) ++*at_;
+    if (position.batches > 0) set_random_state(device, now);
+    return left == 0;
+  }
+
+  /// Advances only when asked, so that a range may reuse its memory, or depend on the last update.
+  std::optional<AnyBatch> next() override {
+    if (advance_) ++*at_;
+    advance_ = *at_ != std::end(range_);
+    if (!advance_) return std::nullopt;
+    BatchOf<Range> batch = **at_;
+    const auto samples = sample_count(batch);
+    return as_batch_of<B>(std::move(batch), {samples, samples});
+  }
+
+  void close() noexcept override { at_.reset(); }
+  State save() const override { return epoch_random_; }
+  void load(const State& state) override { epoch_random_ = state; }
+
+ private:
+  using Iterator = decltype(std::begin(std::declval<Range&>()));
+
+  Range& range_;
+  std::unique_ptr<Iterator> at_;
+  bool advance_ = false;
+  State epoch_random_;
+};
+
+}  // namespace detail
+
+/// Data to train on: a `Loader`, a LibTorch data loader or its pointer, or any range of batches.
+template <class Data>
+concept BatchRange = detail::Iterable<std::remove_reference_t<Data>> || requires(Data& data) {
+  requires detail::Iterable<std::remove_reference_t<decltype(*data)>>;
+};
+
+}}  // namespace torchloop::v1

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <torchloop/data/batch_stream.hpp>
+#include <torchloop/device/upload.hpp>
+#include <torchloop/runtime/replica.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// One pass over a stream: this process's batches, on its device.
+///
+/// Every process of the group gets the same number of batches. Where each has data of its own, one
+/// that has run out repeats its last batch as a filler until all have.
+class DeviceBatches {
+ public:
+  DeviceBatches(BatchStream& stream, const Position& from, torch::Device device,
+                const Collectives& collectives)
+      : stream_(&stream),
+        collectives_(collectives),
+        reached_position_(stream.open(from, {collectives.rank(), collectives.size()}, device)),
+        next_(on_device([&stream] { return stream.next(); }, device)) {}
+
+  DeviceBatches(BatchStream& stream, const Position& from, const Replica& replica)
+      : DeviceBatches(stream, from, replica.device, replica.collectives) {}
+
+  /// False where this process's data ends before the position that it was to start from.
+  bool reached_position() const { return reached_position_; }
+
+  std::optional<AnyBatch> next() {
+    if (!collectives_.several() || stream_->sharded()) return next_();
+    auto batch = ended_ ? std::nullopt : next_();
+    ended_ = !batch;
+    if (!collectives_.any(!ended_)) return std::nullopt;
+    if (!batch) return filler_;
+    filler_ = *batch;
+    filler_.info = {};
+    batch->info.last = false;  // another process may have more
+    return batch;
+  }
+
+ private:
+  struct Close {
+    void operator()(BatchStream* stream) const { stream->close(); }
+  };
+
+  std::unique_ptr<BatchStream, Close> stream_;
+  Collectives collectives_;
+  bool reached_position_;
+  Next<AnyBatch> next_;
+  AnyBatch filler_;
+  bool ended_ = false;
+};
+
+}}}  // namespace torchloop::v1::detail

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <torchloop/checkpoint/snapshot.hpp>
+#include <torchloop/runtime/runtime_state.hpp>
+#include <torchloop/runtime/saved_optimizer.hpp>
+#include <vector>
+
+// Turns a runtime into a snapshot, and back.
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+struct SavedModel final : Saveable {
+  SavedModel(std::string given_name, const torch::nn::Module& module)
+      : name(std::move(given_name)), weights(weights_of(module)) {}
+
+  void save(State& shared, State&) const override {
+    for (const auto& [key, tensor] : without_ties(weights)) shared.set(key, tensor);
+  }
+  void load(const SavedPart& saved, Transaction& transaction) override {
+    const auto copies = match_weights(weights, as_if_stored(saved.shared.tensors()),
+                                      c10::str("checkpoint: model \"", name, "\" does not match"));
+    transaction.on_commit([copies] { copies.run(); });
+  }
+
+  std::string name;
+  NamedTensors weights;
+};
+
+struct SavedOptimizer final : Saveable {
+  explicit SavedOptimizer(Updater& given) : updater(given) {}
+
+  void save(State& shared, State&) const override { save_optimizer(updater, shared); }
+  void load(const SavedPart& saved, Transaction& transaction) override {
+    load_optimizer(updater, saved.shared, transaction);
+  }
+
+  Updater& updater;
+};
+
+struct SavedGenerators final : Saveable {
+  explicit SavedGenerators(Replica& given) : replica(given) {}
+
+  void save(State&, State& own) const override { own = random_state(replica.device); }
+  void load(const SavedPart& saved, Transaction& transaction) override {
+    transaction.on_roll_back([this, before = random_state(replica.device)] {
+      set_random_state(replica.device, before);
+    });
+    set_random_state(replica.device, saved.own);
+    if (saved.new_rank) fork_random_state(replica.device, replica.collectives.rank());
+    transaction.on_commit([this] { replica.has_own_random = true; });
+  }
+
+  Replica& replica;
+};
+
+struct SavedTracked final : Saveable {
+  explicit SavedTracked(Tracked given) : tracked(std::move(given)) {}
+
+  void save(State&, State& own) const override { own = tracked.save(); }
+  void load(const SavedPart& saved, Transaction& transaction) override {
+    transaction.on_roll_back([this, before = host_copy(tracked.save())] { tracked.load(before); });
+    tracked.load(saved.own);
+  }
+
+  Tracked tracked;
+};
+
+/// All of a runtime's parts but its trainers.
+inline Saveables saveables_of(const RuntimeState& runtime) {
+  Saveables parts;
+  for (const auto& [name, module] : runtime.replica->models) {
+    parts.emplace_back("model/" + name, std::make_shared<SavedModel>(name, *module));
+  }
+  for (const auto& updater : runtime.optimizers) {
+    parts.emplace_back("optimizer/" + updater->name, std::make_shared<SavedOptimizer>(*updater));
+  }
+  parts.emplace_back("random", std::make_shared<SavedGenerators>(*runtime.replica));
+  for (const auto& tracked : runtime.tracked) {
+    parts.emplace_back("tracked/" + tracked.name, std::make_shared<SavedTracked>(tracked));
+  }
+  return parts;
+}
+
+inline State snapshot_of(RuntimeState& runtime) {
+  runtime.replica->align_once();
+  auto parts = saveables_of(runtime);
+  for (std::size_t number = 0; number < runtime.trainers.size(); ++number) {
+    if (auto trainer = runtime.trainers[number].lock())
+      parts.emplace_back(c10::str("trainer/", number), trainer);
+  }
+  return take_snapshot(parts, runtime.collectives());
+}
+
+/// How much of a snapshot a runtime takes.
+enum class Take : std::uint8_t { what_it_has, everything };
+
+/// Fails unless the snapshot has each model, optimizer and tracked object of the runtime.
+inline void require_parts(const RuntimeState& runtime, const State& snapshot, Take take) {
+  const auto compare = [&](const char* kind, const std::string& prefix,
+                           const std::vector<std::string>& wanted) {
+    auto saved = names_below(snapshot, prefix);
+    for (const auto& name : wanted) {
+      require(saved.contains(name), "checkpoint: it has no ", kind, " \"", name, '"',
+              saved.empty() ? "" : "; it has: " + c10::Join(", ", saved));
+    }
+    for (const auto& name : wanted) saved.erase(name);
+    require(take == Take::what_it_has || saved.empty(), "checkpoint: this program lacks its ", kind,
+            ": ", c10::Join(", ", saved));
+  };
+  std::vector<std::string> models, optimizers, tracked;
+  for (const auto& [name, module] : runtime.replica->models) {
+    if (!weights_of(*module).empty()) models.push_back(name);
+  }
+  std::ranges::transform(runtime.optimizers, std::back_inserter(optimizers), &Updater::name);
+  std::ranges::transform(runtime.tracked, std::back_inserter(tracked), &Tracked::name);
+  const auto ranks = std::max<std::int64_t>(snapshot.get<std::int64_t>("ranks"), 1);
+  compare("model", "model", models);
+  compare("optimizer", "optimizer", optimizers);
+  compare("tracked object", c10::str("rank/", runtime.collectives().rank() % ranks, "/tracked"),
+          tracked);
+}
+
+inline void restore_runtime(RuntimeState& runtime, const State& snapshot, Take take) {
+  const auto& collectives = runtime.collectives();
+  collectives.on_all([&] { require_parts(runtime, snapshot, take); });
+  auto parts = saveables_of(runtime);
+  std::map<std::size_t, SavedPart> unclaimed;
+  for (const auto& name : names_below(snapshot, "trainer")) {
+    const std::size_t number = std::stoul(name);
+    const auto trainer =
+        number < runtime.trainers.size() ? runtime.trainers[number].lock() : nullptr;
+    if (trainer) parts.emplace_back("trainer/" + name, trainer);
+    else unclaimed[number] = saved_part(snapshot, "trainer/" + name, collectives);
+  }
+  restore(snapshot, parts, collectives);
+  runtime.unclaimed_trainers = std::move(unclaimed);
+}
+
+}}}  // namespace torchloop::v1::detail

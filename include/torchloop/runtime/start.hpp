@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ATen/Parallel.h>
+
+#include <memory>
+#include <string>
+#include <torchloop/runtime/options.hpp>
+#include <torchloop/runtime/runtime_state.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// The device of this process: without an index in the request, that of its rank on its machine.
+inline torch::Device own_device(const DeviceRequest& request, const Place& place) {
+  const auto device = choose_device(request);
+  if (device.is_cpu() || place.size == 1 || request.name.find(':') != std::string::npos) {
+    return device;
+  }
+  const auto count = c10::impl::VirtualGuardImpl(device.type()).deviceCount();
+  // A launcher may show each process only its own device.
+  if (count == 1) return device;
+  require(place.local_rank < count, "device: this is process ", place.local_rank + 1,
+          " on its machine, which has only ", count + 0, " ", device.type(), " devices");
+  return {device.type(), static_cast<c10::DeviceIndex>(place.local_rank)};
+}
+
+inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options) {
+  if (!options.group) {
+    const auto launched = launched_place();
+    require(launched.size == 1, "Runtime: ", launched.launcher, " started this process as one of ",
+            launched.size,
+            ", but it has no group. Set .group = tl::join() from "
+            "<torchloop/distributed.hpp>, or .group = tl::alone() if each is to train by itself");
+  }
+  const auto group = options.group ? Access::state(*options.group) : GroupState{};
+  const auto device = own_device(options.device, group.place);
+  require_precision(device, options.precision);
+  // So that a plain `torch::kCUDA` in the user's code means this device, and not the first.
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+  const Collectives collectives(group.place,
+                                group.place.size > 1 ? group.connect(device) : nullptr);
+  if (options.seed) at::manual_seed(*options.seed);
+  return std::make_shared<RuntimeState>(
+      RuntimeState{std::make_shared<Replica>(Replica{device, options.precision, collectives}),
+                   why_chosen(options.device, device)});
+}
+
+inline std::string describe(const RuntimeState& runtime) {
+  const auto& replica = *runtime.replica;
+  const auto threads = at::get_num_threads();
+  return c10::str(
+      replica.device,
+      replica.device.is_cpu() ? c10::str(" with ", threads, threads == 1 ? " thread" : " threads")
+                              : "",
+      ", ", replica.precision,
+      is_emulated(replica.device, replica.precision) ? " (emulated here, and much slower than fp32)"
+                                                     : "",
+      replica.collectives.several()
+          ? c10::str(", rank ", replica.collectives.rank(), " of ", replica.collectives.size())
+          : "",
+      ": ", runtime.why_this_device);
+}
+
+}}}  // namespace torchloop::v1::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <torchloop/optim/kinds.hpp>
+#include <torchloop/train/hooks.hpp>
+#include <vector>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// A trainer's callbacks, in the order in which they were added.
+///
+/// A checkpoint knows each by its class and its number among those of that class, so that a resumed
+/// program may add, drop and reorder callbacks.
+class CallbackList {
+ public:
+  using Hook = void (Callback::*)(Run&);
+
+  /// One that a loaded checkpoint has state for gets that state.
+  void add(std::shared_ptr<Callback> callback) {
+    require(callback != nullptr, "add: the callback is null");
+    const auto& object = *callback;
+    const auto kind = class_name(typeid(object)) + '/';
+    const auto earlier = std::ranges::count_if(
+        list_, [&](const Entry& entry) { return entry.key.starts_with(kind); });
+    Entry entry{kind + std::to_string(earlier), std::move(callback)};
+    load(entry);
+    list_.push_back(std::move(entry));
+  }
+
+  void notify(Hook hook, Run& run) const {
+    // By index, since a hook may add a callback.
+    for (std::size_t i = 0; i < list_.size(); ++i) (list_[i].callback.get()->*hook)(run);
+  }
+
+  State saved() const {
+    State all;
+    for (const auto& [key, callback] : list_) {
+      State own;
+      callback->save(own);
+      all.set(key, own);
+    }
+    return all;
+  }
+
+  void load(State state) {
+    loaded_ = std::move(state);
+    for (const auto& entry : list_) load(entry);
+  }
+
+  /// No callback added from now on is one that the loaded checkpoint knew.
+  void forget_loaded() { loaded_ = {}; }
+
+ private:
+  struct Entry {
+    std::string key;
+    std::shared_ptr<Callback> callback;
+  };
+
+  void load(const Entry& entry) const {
+    if (loaded_.contains(entry.key)) entry.callback->load(loaded_.get<State>(entry.key));
+  }
+
+  std::vector<Entry> list_;
+  State loaded_;
+};
+
+}}}  // namespace torchloop::v1::detail

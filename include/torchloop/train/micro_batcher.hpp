@@ -1,0 +1,111 @@
+#pragma once
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <torchloop/data/batch_stream.hpp>
+#include <torchloop/runtime/runtime_state.hpp>
+#include <torchloop/train/options.hpp>
+#include <torchloop/train/step.hpp>
+#include <vector>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Runs the step function on a batch, in slices that fit the device.
+///
+/// Under `auto_micro_batch` it keeps the batches since `forget_batches`, and when memory runs out
+/// it undoes them and runs them all again in smaller slices.
+class MicroBatcher {
+ public:
+  explicit MicroBatcher(std::int64_t micro_batch = 0)
+      : automatic_(micro_batch == auto_micro_batch), limit_(automatic_ ? 0 : micro_batch) {
+    require(limit_ >= 0, "micro_batch must not be negative, got ", micro_batch);
+  }
+
+  /// `before_update` says that an update follows this batch.
+  void run(const StepFunction& function, const StepState& state, const AnyBatch& batch,
+           bool before_update) {
+    if (!automatic_) {
+      run_slices(function, state, batch, limit_,
+                 before_update && state.runtime->optimizers.size() == 1);
+      return;
+    }
+    const auto& replica = *state.runtime->replica;
+    if (!start_)
+      start_.emplace(Start{*state.tally, SavedBuffers(replica), random_state(replica.device)});
+    kept_.push_back(batch);
+    for (auto next = kept_.size() - 1; next < kept_.size();) {
+      try {
+        run_slices(function, state, kept_[next], found_limit, /*overlap=*/false);
+        ++next;
+      } catch (const c10::OutOfMemoryError&) {
+        const auto samples = kept_[next].info.samples;
+        const auto tried = found_limit > 0 ? std::min(found_limit, samples) : samples;
+        if (tried <= 1) throw;
+        found_limit = (tried + 1) / 2;
+        // A broken backward pass leaves part of a gradient, so the whole update starts again.
+        if (state.training) state.runtime->discard_pending();
+        *state.tally = start_->tally;
+        start_->buffers.restore();
+        set_random_state(replica.device, start_->random);
+        next = 0;
+      }
+    }
+  }
+
+  /// The batches so far will not be run again.
+  void forget_batches() {
+    kept_.clear();
+    start_.reset();
+  }
+
+  /// The slice size that `auto_micro_batch` has come down to, or 0.
+  std::int64_t found_limit = 0;
+
+ private:
+  /// What the kept batches may have changed, as it was before them.
+  struct Start {
+    Tally tally;
+    SavedBuffers buffers;
+    State random;
+  };
+
+  static void run_slices(const StepFunction& function, StepState state, const AnyBatch& batch,
+                         std::int64_t limit, bool overlap) {
+    auto& runtime = *state.runtime;
+    const auto& replica = *runtime.replica;
+    const auto scope = autocast_unless_fp32(replica.device, replica.precision);
+    const auto samples = batch.info.samples;
+    runtime.inside_step = true;
+    const auto left = c10::make_scope_exit([&] { runtime.inside_step = false; });
+    // A filler is run so that whatever the step function counts stays the same on all processes.
+    // It must leave no trace in the buffers or the generators.
+    if (samples == 0 && !batch.empty() && state.training && replica.collectives.several()) {
+      const SavedBuffers buffers(replica);
+      const auto random = random_state(replica.device);
+      auto step = Access::make<Step>(state);
+      function(step, batch, 0, 0);
+      buffers.restore();
+      set_random_state(replica.device, random);
+    }
+    // Slices are of near equal sizes, so that no last slice of one sample upsets BatchNorm.
+    const auto slices =
+        limit > 0 ? (samples + limit - 1) / limit : std::min<std::int64_t>(samples, 1);
+    for (Shard slice{0, slices}; slice.rank < slices; ++slice.rank) {
+      const auto [first, count] = slice.of(samples);
+      state.samples = count;
+      state.overlap = overlap && slice.rank + 1 == slices;
+      auto step = Access::make<Step>(state);
+      function(step, batch, first, count);
+    }
+  }
+
+  bool automatic_;
+  std::int64_t limit_;
+  std::vector<AnyBatch> kept_;
+  std::optional<Start> start_;
+};
+
+}}}  // namespace torchloop::v1::detail

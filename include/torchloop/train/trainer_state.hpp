@@ -1,0 +1,150 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <torchloop/checkpoint/saveable.hpp>
+#include <torchloop/runtime/runtime.hpp>
+#include <torchloop/train/callback_list.hpp>
+#include <torchloop/train/history.hpp>
+#include <torchloop/train/micro_batcher.hpp>
+#include <torchloop/train/phase_timer.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// How far training has come, counted across fits and resumes.
+struct Counters {
+  /// The epochs that are finished or have had a batch, which is also the current one's number.
+  std::int64_t epochs_begun() const { return position.epoch + (position.batches > 0 ? 1 : 0); }
+
+  std::int64_t batches = 0;
+  std::int64_t updates = 0;
+  std::int64_t samples = 0;
+  /// Of the next training batch. Its `epoch` is the number of finished epochs.
+  Position position{};
+  /// What the training data's stream needs to go on from that position.
+  State stream{};
+  /// This process's training metrics in this epoch.
+  Means means{};
+};
+
+/// What callbacks have asked for on this process. The loop acts on it between updates.
+struct Requests {
+  /// The reason, or empty.
+  std::string stop{};
+  bool save = false;
+  bool abandon_save = false;
+};
+
+/// What belongs to one call of `fit`, or to the time from `begin` to `end`.
+struct CurrentFit {
+  FitOptions options{};
+  BatchStream* train = nullptr;
+  BatchStream* valid = nullptr;
+  std::optional<std::int64_t> epoch_size{};
+  /// The batches whose gradients wait for the next update.
+  std::int64_t accumulated = 0;
+  Requests requests{};
+};
+
+/// All that a trainer knows, and its part of a checkpoint.
+///
+/// Only `Loop` advances the counters. It commits them whenever they agree with the weights, which
+/// is between updates, and after an exception they roll back to there. The history is the same on
+/// every process.
+struct TrainerState final : Saveable {
+  TrainerState(Runtime given_runtime, StepFunction given_step)
+      : runtime(std::move(given_runtime)), step(std::move(given_step)) {}
+
+  RuntimeState& runtime_state() const { return *Access::state(runtime); }
+  Replica& replica() const { return *runtime_state().replica; }
+  const Collectives& collectives() const { return replica().collectives; }
+  std::vector<Record>& records() { return Access::state(history).list; }
+  std::string& stopped_by() { return Access::state(history).stopped_by; }
+
+  void commit() { committed = counters; }
+
+  void roll_back() {
+    runtime_state().discard_pending();
+    micro_batcher.forget_batches();
+    counters = committed;
+  }
+
+  void notify(CallbackList::Hook hook) {
+    timer.enter(&Timings::callbacks);
+    callbacks.notify(hook, *run);
+  }
+
+  /// The means over all processes, as records of this moment.
+  std::vector<Record> records_of(const Means& own, bool provisional = false) const {
+    Means all;
+    if (!collectives().several()) {
+      all = own;
+    } else {
+      for (const auto& part : collectives().all_gather(Access::state(own).saved()))
+        Access::state(all).add_saved(part);
+    }
+    std::vector<Record> made;
+    for (const auto& name : all.names())
+      made.push_back({name, counters.epochs_begun(), counters.updates, all[name], provisional});
+    return made;
+  }
+
+  void save(State& shared, State& own) const override {
+    shared.set("epochs", counters.position.epoch);
+    shared.set("batches", counters.batches);
+    shared.set("updates", counters.updates);
+    shared.set("history", Access::state(history).saved());
+    shared.set("callbacks", callbacks.saved());
+    own.set("samples", counters.samples);
+    own.set("epoch_batches", counters.position.batches);
+    own.set("epoch_samples", counters.position.samples);
+    own.set("epoch_random", counters.stream);
+    own.set("means", Access::state(counters.means).saved());
+    own.set("micro_batch", micro_batcher.found_limit);
+  }
+
+  void load(const SavedPart& saved, Transaction& transaction) override {
+    SavedPart before;
+    save(before.shared, before.own);
+    before.shared = host_copy(before.shared);
+    before.inherited = {before.own};
+    transaction.on_roll_back([this, before] { take_over(before); });
+    take_over(saved);
+  }
+
+  Runtime runtime;
+  StepFunction step;
+  /// What the hooks are given.
+  std::shared_ptr<Run> run;
+  CallbackList callbacks;
+  Counters counters, committed;
+  History history;
+  MicroBatcher micro_batcher;
+  PhaseTimer timer;
+  CurrentFit fit;
+  bool fitting = false;
+
+ private:
+  void take_over(const SavedPart& saved) {
+    const auto& [shared, own, inherited, new_rank] = saved;
+    const auto count = [](const State& from, const char* name) {
+      return from.get<std::int64_t>(name);
+    };
+    counters = {.batches = count(shared, "batches"),
+                .updates = count(shared, "updates"),
+                .samples = count(own, "samples"),
+                .position = {count(shared, "epochs"), count(own, "epoch_batches"),
+                             count(own, "epoch_samples")},
+                .stream = own.get<State>("epoch_random")};
+    for (const auto& part : inherited)
+      Access::state(counters.means).add_saved(part.get<State>("means"));
+    commit();
+    Access::state(history) = Records::loaded(shared.get<State>("history"));
+    micro_batcher.found_limit = count(own, "micro_batch");
+    callbacks.load(shared.get<State>("callbacks"));
+  }
+};
+
+}}}  // namespace torchloop::v1::detail
