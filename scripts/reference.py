@@ -1,6 +1,7 @@
 """Writes docs/reference.md from the headers' comments. With --check it only compares.
 
-It fails where a public name has no comment, so that none is public by accident.
+It fails where a public name has no comment, so that none is public by accident, and where a public
+signature shows a type of `detail`.
 """
 
 import re
@@ -9,24 +10,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = [
-    "runtime",
-    "train",
-    "callbacks",
-    "data",
-    "optim",
-    "metrics",
-    "io",
-    "device",
-    "cpu",
-    "distributed",
-    "core",
-    ".",
-    "backends",
-]
+LIBRARY = ROOT / "include/torchloop"
+# Each topic of the page, with the headers that declare its names.
+TOPICS = {
+    "The runtime": "runtime/runtime runtime/options runtime/model runtime/evaluation_scope",
+    "Training": "train/trainer train/options train/step train/supervised train/predict train/find_lr train/summary",
+    "Data": "core/batch data/loader data/epoch_plan data/tensors data/source data/range_stream",
+    "Optimizers and schedules": "runtime/optimizer optim/sgd optim/adam optim/fused optim/groups optim/schedule",
+    "Losses and metrics": "metrics/functions train/history metrics/means metrics/accumulator metrics/confusion core/number",
+    "Checkpoints and resuming": "callbacks/checkpointing callbacks/stop_on_signal callbacks/time_limit core/state runtime/tracked",
+    "Callbacks that steer training": "callbacks/early_stopping callbacks/reduce_on_plateau callbacks/weight_average callbacks/stop_on_non_finite",
+    "Callbacks that report": "callbacks/progress callbacks/csv_log callbacks/tensorboard_log callbacks/gradient_norm callbacks/profile train/phase_timer",
+    "Writing a callback": "train/hooks train/run callbacks/watch",
+    "Weight files and TorchScript": "io/weights script",
+    "Devices and precision": "device/devices device/precision device/guard core/handles",
+    "Speed": "cpu/cache cpu/kernels captured backends/captured_step",
+    "Several processes": "distributed backends/join_options distributed/group",
+    "Failures and the version": "core/failure core/version",
+}
 # What C++ itself explains.
 PLAIN = re.compile(
-    r"\boverride\b|= (delete|default);|operator==|^(friend|static_assert|using \w+::)|~\w+\(|detail::Adopt<"
+    r"\boverride\b|= (delete|default);|operator==|^(friend|static_assert|using \w+::)|^class \w+;|~\w+\(|detail::Adopt<"
 )
 LITERALS = r"""'(?:\\.|[^'\\])'|"(?:\\.|[^"\\])*"|//.*"""
 
@@ -40,9 +44,13 @@ def statements(text: str) -> Iterator[tuple[str, str, str]]:
         stripped = line.strip()
         if not lines and stripped.startswith("///"):
             comment.append(stripped[3:].strip())
-        elif not lines and stripped in ("private:", "protected:"):
+        elif not lines and stripped == "private:":
             return
-        elif lines or (stripped and stripped != "public:" and not stripped.startswith(("#", "//"))):
+        elif lines or (
+            stripped
+            and stripped not in ("public:", "protected:")
+            and not stripped.startswith(("#", "//"))
+        ):
             lines.append(line)
             code = re.sub(LITERALS, "", stripped).strip()
             depth += code.count("{") - code.count("}")
@@ -55,10 +63,10 @@ def statements(text: str) -> Iterator[tuple[str, str, str]]:
 
 
 def tidy(head: str) -> str:
+    """A declaration without what only its implementation needs."""
     head = re.sub(r"\) : \w+[({].*", ")", head)
-    return re.sub(
-        r"\b(inline|explicit) |detail::|\[\[nodiscard\]\] |;$| : public (?!Callback).*", "", head
-    )
+    head = re.sub(r"(concept \w+|using value_type) =.*", r"\1", head)
+    return re.sub(r"\b(inline|explicit) |\[\[nodiscard\]\] |;$", "", head)
 
 
 def describe(path: Path, comment: str, head: str, body: str) -> str:
@@ -96,20 +104,37 @@ def public_scope(text: str) -> str:
     return "\n".join(lines)
 
 
-def reference() -> str:
-    parts = [
-        "# Reference\n\nEvery public name of the namespace `torchloop`. `scripts/reference.py` makes this page from the headers.\n"
+def entries_of(path: Path) -> list[str]:
+    found = [
+        describe(path, *parts)
+        for parts in statements(public_scope(path.read_text()))
+        if parts[0] or not PLAIN.search(parts[1])
     ]
-    for folder in FOLDERS:
-        for path in sorted((ROOT / "include/torchloop" / folder).glob("*.hpp")):
-            scope = public_scope(path.read_text())
-            found = [
-                describe(path, *parts)
-                for parts in statements(scope)
-                if parts[0] or not PLAIN.search(parts[1])
-            ]
-            if found:
-                parts += [f"## {path.relative_to(ROOT / 'include/torchloop')}\n", *found]
+    for entry in found:
+        if "detail::" in entry:
+            sys.exit(f"{path}: a public signature shows a detail type:\n{entry}")
+    return found
+
+
+def reference() -> str:
+    listed = {
+        topic: [LIBRARY / f"{name}.hpp" for name in names.split()]
+        for topic, names in TOPICS.items()
+    }
+    for path in set(LIBRARY.rglob("*.hpp")).difference(*listed.values()):
+        if not path.name.endswith("_definitions.hpp") and entries_of(path):
+            sys.exit(f"{path}: it has public names, so give it a topic in scripts/reference.py")
+    parts = [
+        "# Reference\n\nEvery public name of the namespace `torchloop`. `<torchloop/torchloop.hpp>` has them all, except\n"
+        "those for which another header is named. `scripts/reference.py` makes this page from the headers.\n",
+        "".join(f"- [{topic}](#{topic.lower().replace(' ', '-')})\n" for topic in TOPICS),
+    ]
+    for topic, paths in listed.items():
+        parts.append(f"## {topic}\n")
+        for path in paths:
+            if path.parent == LIBRARY:
+                parts.append(f"From `<torchloop/{path.name}>`:\n")
+            parts += entries_of(path)
     return "\n".join(parts)
 
 
