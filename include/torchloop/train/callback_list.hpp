@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <string>
 #include <torchloop/optim/kinds.hpp>
@@ -31,6 +32,20 @@ class CallbackList {
   void notify(Hook hook, Run& run) const {
     // By index, since a hook may add a callback.
     for (std::size_t i = 0; i < list_.size(); ++i) (list_[i].callback.get()->*hook)(run);
+  }
+
+  /// For a hook that undoes an earlier one: runs them in reverse, and all of them. The first
+  /// exception is thrown once the last has run.
+  void undo(Hook hook, Run& run) const {
+    std::exception_ptr first;
+    for (auto i = list_.size(); i-- > 0;) {
+      try {
+        (list_[i].callback.get()->*hook)(run);
+      } catch (...) {
+        if (!first) first = std::current_exception();
+      }
+    }
+    if (first) std::rethrow_exception(first);
   }
 
   State saved() const {

@@ -47,7 +47,7 @@ class Fit {
     trainer_->timer.stop();
     if (!std::exchange(trainer_->fitting, false)) return;
     trainer_->roll_back();
-    trainer_->callbacks.notify(&Callback::on_fit_abort, *trainer_->run);
+    trainer_->callbacks.undo(&Callback::on_fit_abort, *trainer_->run);
   }
 
   Fit(const Fit&) = delete;

@@ -27,7 +27,7 @@ class Callback {
   virtual void on_evaluation_begin(Run&) {}
   /// After a validation, with its metrics in the history and its weights still in place.
   virtual void on_validation_end(Run&) {}
-  /// Undoes `on_evaluation_begin`, also after an exception.
+  /// Undoes `on_evaluation_begin`, also after an exception. The last callback's runs first.
   virtual void on_evaluation_end(Run&) {}
   /// After an epoch and its validation.
   virtual void on_epoch_end(Run&) {}
@@ -38,7 +38,7 @@ class Callback {
   /// Last in `fit`, after the final save.
   virtual void on_fit_end(Run&) {}
   /// In place of `on_fit_end`, however far `fit` came: after an exception, or where training was
-  /// already past its limit.
+  /// already past its limit. The last callback's runs first.
   virtual void on_fit_abort(Run&) noexcept {}
 
   /// Puts the callback's own state into a checkpoint.

@@ -132,10 +132,10 @@ class Loop {
       require(batches > 0, "evaluate: the data has no batches");
       use(means);
     } catch (...) {
-      trainer_.callbacks.notify(&Callback::on_evaluation_end, *trainer_.run);
+      trainer_.callbacks.undo(&Callback::on_evaluation_end, *trainer_.run);
       throw;
     }
-    trainer_.callbacks.notify(&Callback::on_evaluation_end, *trainer_.run);
+    trainer_.callbacks.undo(&Callback::on_evaluation_end, *trainer_.run);
   }
 
   void validate(bool provisional = false) {
