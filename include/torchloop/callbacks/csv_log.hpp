@@ -18,6 +18,7 @@ class CsvLog : public Callback {
   void on_fit_begin(Run& run) override;
   void on_validation_end(Run& run) override { write(run); }
   void on_epoch_end(Run& run) override { write(run); }
+  void after_epoch(Run& run) override { write(run); }
   void on_fit_end(Run& run) override { write(run); }
 
  private:
@@ -28,7 +29,9 @@ class CsvLog : public Callback {
 
   std::filesystem::path path_;
   std::vector<std::string> columns_;
-  std::size_t written_ = 0;
+  /// The file's last row, which may still gain values: its first record, and its text.
+  std::size_t last_row_ = 0;
+  std::string last_text_;
 };
 
 }}  // namespace torchloop::v1
@@ -42,7 +45,7 @@ class CsvLog : public Callback {
 namespace torchloop { inline namespace v1 {
 
 TORCHLOOP_INLINE void CsvLog::on_fit_begin(Run& run) {
-  written_ = 0;
+  last_row_ = 0;
   columns_.clear();
   // So that a bad path fails now, and not after an epoch.
   if (run.runtime().rank() == 0) {
@@ -65,14 +68,17 @@ TORCHLOOP_INLINE std::string CsvLog::quoted(const std::string& text) {
 
 TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
   const std::span records = run.history().records();
-  if (run.runtime().rank() != 0 || records.size() == written_) return;
-  const auto added = records.subspan(written_);
-  const bool appends = written_ > 0 && !same_row(records[written_ - 1], added.front()) &&
-                       std::ranges::all_of(added, [&](const Record& record) {
-                         return std::ranges::count(columns_, record.name) > 0;
-                       });
-  if (appends) {
-    detail::File::to_append(path_).write(rows(added));
+  if (run.runtime().rank() != 0 || records.empty()) return;
+  const auto has_column = [&](const Record& record) {
+    return std::ranges::count(columns_, record.name) > 0;
+  };
+  if (last_row_ < records.size() && std::ranges::all_of(records.subspan(last_row_), has_column)) {
+    const auto text = rows(records.subspan(last_row_));
+    const auto kept = text.starts_with(last_text_) ? last_text_.size() : 0;
+    if (kept == 0)
+      std::filesystem::resize_file(path_, std::filesystem::file_size(path_) - last_text_.size());
+    if (kept < text.size())
+      detail::File::to_append(path_).write(std::string_view(text).substr(kept));
   } else {
     columns_ = run.history().names();
     std::string header = "epoch,updates";
@@ -80,7 +86,9 @@ TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
     detail::write_atomically(
         path_, [&](const detail::File& file) { file.write(header + '\n' + rows(records)); });
   }
-  written_ = records.size();
+  last_row_ = records.size() - 1;
+  while (last_row_ > 0 && same_row(records[last_row_ - 1], records.back())) --last_row_;
+  last_text_ = rows(records.subspan(last_row_));
 }
 
 TORCHLOOP_INLINE std::string CsvLog::rows(std::span<const Record> records) const {

@@ -26,6 +26,7 @@ class Progress : public Callback {
   void on_fit_begin(Run& run) override;
   void on_batch_end(Run& run) override;
   void on_epoch_end(Run& run) override;
+  void after_epoch(Run& run) override;
   void on_fit_end(Run& run) override;
 
   void on_fit_abort(Run&) noexcept override { erase(); }
@@ -40,6 +41,7 @@ class Progress : public Callback {
   static std::string heading(const Run& run);
   std::string rate(const Run& run) const;
   void draw(const Run& run);
+  std::string new_metrics(const Run& run);
   void print(const Run& run);
   void erase();
 
@@ -78,6 +80,13 @@ TORCHLOOP_INLINE void Progress::on_batch_end(Run& run) {
 
 TORCHLOOP_INLINE void Progress::on_epoch_end(Run& run) {
   if (run.epochs() % options_.every_epochs == 0) print(run);
+}
+
+TORCHLOOP_INLINE void Progress::after_epoch(Run& run) {
+  if (run.runtime().rank() != 0 || run.epochs() % options_.every_epochs != 0) return;
+  // What callbacks reported after this epoch's line was printed.
+  if (const auto late = new_metrics(run); !late.empty())
+    std::cout << heading(run) << late << '\n' << std::flush;
 }
 
 TORCHLOOP_INLINE void Progress::on_fit_end(Run& run) {
@@ -137,8 +146,7 @@ TORCHLOOP_INLINE void Progress::draw(const Run& run) {
   drawn_at_ = detail::Clock::now();
 }
 
-TORCHLOOP_INLINE void Progress::print(const Run& run) {
-  if (run.runtime().rank() != 0) return;
+TORCHLOOP_INLINE std::string Progress::new_metrics(const Run& run) {
   const auto& records = run.history().records();
   std::map<std::string, double> newest;
   std::vector<std::string> names;
@@ -146,10 +154,17 @@ TORCHLOOP_INLINE void Progress::print(const Run& run) {
     const auto& record = records[printed_];
     if (newest.insert_or_assign(record.name, record.value).second) names.push_back(record.name);
   }
+  std::string text;
+  for (const auto& name : names) text += detail::metric_text(name, newest[name]);
+  return text;
+}
+
+TORCHLOOP_INLINE void Progress::print(const Run& run) {
+  if (run.runtime().rank() != 0) return;
   erase();
   std::cout << heading(run);
   if (run.epoch_batches() > 0) std::cout << "  update " << run.updates();
-  for (const auto& name : names) std::cout << detail::metric_text(name, newest[name]);
+  std::cout << new_metrics(run);
   std::cout << "  " << detail::as_duration(detail::seconds_since(line_.time)) << rate(run) << '\n'
             << std::flush;
   line_ = {detail::Clock::now(), run.samples()};

@@ -18,8 +18,11 @@ class TensorBoardLog : public Callback {
   explicit TensorBoardLog(std::filesystem::path directory) : directory_(std::move(directory)) {}
 
   void on_fit_begin(Run& run) override;
-  void on_validation_end(Run& run) override { write(run); }
-  void on_epoch_end(Run& run) override { write(run); }
+  void on_validation_end(Run& run) override {
+    // At an epoch's end, hooks may still change its means.
+    if (run.options().validate_every_updates > 0) write(run);
+  }
+  void after_epoch(Run& run) override { write(run); }
   void on_fit_end(Run& run) override {
     write(run);
     file_.reset();

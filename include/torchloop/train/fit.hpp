@@ -99,13 +99,19 @@ class Fit {
     const bool validated = std::ranges::any_of(trainer_->records(), [&](const Record& record) {
       return record.updates == updates && record.name.starts_with("valid/");
     });
-    loop_.record(trainer_->counters.means, /*provisional=*/true);
+    loop_.record_epoch(/*provisional=*/true);
     if (!validated && !loop_.stopped() && updates > 0) {
+      const auto device = trainer_->replica().device;
+      const auto random = random_state(device);
       loop_.validate(/*provisional=*/true);
+      set_random_state(device, random);
       trainer_->fit.requests.stop.clear();  // the limit came first
       loop_.act_on_requests();
     }
+    loop_.record_late_means(/*provisional=*/true);
     trainer_->notify(&Callback::on_fit_end);
+    loop_.record_late_means(/*provisional=*/true);
+    trainer_->fit.recorded_means.reset();
     trainer_->fitting = false;
     return trainer_->history;
   }

@@ -31,6 +31,8 @@ class Callback {
   virtual void on_evaluation_end(Run&) {}
   /// After an epoch and its validation.
   virtual void on_epoch_end(Run&) {}
+  /// After all `on_epoch_end` hooks, with what they reported in the history: the place for a log.
+  virtual void after_epoch(Run&) {}
   /// When a save was asked for. It may call `Run::abandon_save`.
   virtual void before_save(Run&) {}
   /// The moment to call `Runtime::save`: between updates, with all hooks run.
@@ -56,8 +58,8 @@ constexpr bool overrides_a_hook() {
   return !requires(void (*inherited)(std::initializer_list<Hook>)) {
     inherited({&T::on_setup, &T::on_fit_begin, &T::on_epoch_begin, &T::on_batch_end,
                &T::on_update_end, &T::on_evaluation_begin, &T::on_validation_end,
-               &T::on_evaluation_end, &T::on_epoch_end, &T::before_save, &T::on_save,
-               &T::on_fit_end, &T::on_fit_abort});
+               &T::on_evaluation_end, &T::on_epoch_end, &T::after_epoch, &T::before_save,
+               &T::on_save, &T::on_fit_end, &T::on_fit_abort});
     requires std::same_as<decltype(&T::save), decltype(&Callback::save)>;
   };
 }

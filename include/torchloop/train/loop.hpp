@@ -97,17 +97,28 @@ class Loop {
   void end_epoch() {
     const auto recorded = trainer_.records().size();
     try {
-      record(counters_.means, /*provisional=*/false);
+      record_epoch(/*provisional=*/false);
       if (fit_.options.validate_every_updates == 0) validate();
+      record_late_means(/*provisional=*/false);
     } catch (...) {
       trainer_.records().resize(recorded);  // a later fit ends this epoch again
       throw;
     }
-    counters_.position = {.epoch = counters_.position.epoch + 1};
+    ++counters_.position.epoch;
+    start_epoch_afresh();
+    for (const auto hook : {&Callback::on_epoch_end, &Callback::after_epoch}) {
+      trainer_.notify(hook);
+      record_late_means(/*provisional=*/false);
+    }
+    fit_.recorded_means.reset();
+    act_on_requests();
+  }
+
+  /// Forgets how far the current epoch has come.
+  void start_epoch_afresh() {
+    counters_.position = {.epoch = counters_.position.epoch};
     counters_.means = {};
     trainer_.commit();
-    trainer_.notify(&Callback::on_epoch_end);
-    act_on_requests();
   }
 
   /// Runs the step on `data` in eval mode. `use` gets the means while any weights that callbacks
@@ -151,6 +162,27 @@ class Loop {
   void record(const Means& means, bool provisional) {
     std::ranges::move(trainer_.records_of(means, provisional),
                       std::back_inserter(trainer_.records()));
+  }
+
+  /// Records the epoch's training means, and keeps them open for what hooks still report.
+  void record_epoch(bool provisional) {
+    record(counters_.means, provisional);
+    fit_.recorded_means = counters_.means;
+  }
+
+  /// Brings the epoch's records up to date with what hooks have reported since `record_epoch`.
+  void record_late_means(bool provisional) {
+    if (!trainer_.collectives().any(std::exchange(fit_.recorded_means_changed, false))) return;
+    auto& records = trainer_.records();
+    for (const auto& late :
+         trainer_.records_of(fit_.recorded_means.value_or(Means()), provisional)) {
+      const auto same =
+          std::ranges::find(records.rbegin(), records.rend(), late.name, &Record::name);
+      const bool known =
+          same != records.rend() && same->epoch == late.epoch && same->provisional == provisional;
+      if (known) *same = late;
+      else records.push_back(late);
+    }
   }
 
   /// Does what the callbacks of any process have asked for.

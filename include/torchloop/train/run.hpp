@@ -46,7 +46,8 @@ class Run {
   const History& history() const;
   /// This epoch's training metrics so far, on this process.
   const Means& means() const;
-  /// Reports a value of the callback's own. Its mean over the epoch becomes "train/NAME".
+  /// Reports a value of the callback's own. Its mean over the epoch becomes "train/NAME". From the
+  /// hooks at an epoch's end, it counts for the epoch that ends.
   void mean(std::string_view name, const Number& value);
 
   /// Starts to split the wall time among the loop's phases, until this `fit` ends. The loop then
@@ -99,7 +100,10 @@ TORCHLOOP_INLINE const History& Run::history() const { return state_.history; }
 TORCHLOOP_INLINE const Means& Run::means() const { return state_.counters.means; }
 
 TORCHLOOP_INLINE void Run::mean(std::string_view name, const Number& value) {
-  detail::Access::state(state_.counters.means).add("train/", name, value, 1);
+  auto& fit = state_.fit;
+  fit.recorded_means_changed = fit.recorded_means.has_value();
+  auto& means = fit.recorded_means ? *fit.recorded_means : state_.counters.means;
+  detail::Access::state(means).add("train/", name, value, 1);
 }
 
 TORCHLOOP_INLINE void Run::start_timing() { state_.timer.start(runtime().device()); }

@@ -46,6 +46,10 @@ struct CurrentFit {
   /// The batches whose gradients wait for the next update.
   std::int64_t accumulated = 0;
   Requests requests{};
+  /// The means of an epoch that is already in the history, while the hooks at its end may add to
+  /// them.
+  std::optional<Means> recorded_means{};
+  bool recorded_means_changed = false;
 };
 
 /// All that a trainer knows, and its part of a checkpoint.
@@ -68,6 +72,7 @@ struct TrainerState final : Saveable {
   void roll_back() {
     runtime_state().discard_pending();
     micro_batcher.forget_batches();
+    fit.recorded_means.reset();
     counters = committed;
   }
 
