@@ -8,6 +8,7 @@
 #include <torchloop/core/any_batch.hpp>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/state.hpp>
+#include <torchloop/data/identity.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -66,6 +67,7 @@ class BatchStream {
   virtual State save() const { return {}; }
   virtual void load(const State&) {}
 
+  virtual DataIdentity identity() const = 0;
   /// The batches in an epoch, where that is known.
   virtual std::optional<std::int64_t> size() const { return std::nullopt; }
   /// Whether the processes split each batch. Otherwise each has batches of its own.

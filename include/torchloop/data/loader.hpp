@@ -88,6 +88,16 @@ class LoaderStream final : public BatchStream {
   std::optional<std::int64_t> size() const override {
     return batches_in(loader_->samples(), loader_->options);
   }
+
+  DataIdentity identity() const override {
+    if constexpr (is_instance<S, TensorSource>) {
+      auto all = TensorRows(*loader_->source, {}).data;
+      return identity_of_tensors(loader_->samples(), slots_of(all));
+    } else {
+      return {typeid(S).name() + (' ' + std::to_string(loader_->samples())), loader_->source};
+    }
+  }
+
   bool sharded() const override { return loader_->options.shard; }
   std::string description() const override {
     return describe_loader(loader_->samples(), loader_->options);
@@ -174,7 +184,7 @@ inline constexpr bool is_loader = is_instance<std::remove_cvref_t<Data>, Loader>
 
 /// Any data as a stream of `B`. The data must outlive it.
 template <BatchLike B, class Data>
-auto stream_of(Data& data) {
+auto stream_of(Data& data, bool named = false) {
   static_assert(BatchLike<BatchOf<Data>>,
                 "the data's elements are no batches: give the struct `auto tensors() { return "
                 "std::tie(a, b); }`");
@@ -182,7 +192,7 @@ auto stream_of(Data& data) {
     return LoaderStream<B, typename decltype(Access::state(data)->source)::element_type>(
         Access::state(data));
   } else {
-    return RangeStream<B, std::remove_reference_t<decltype(range_in(data))>>(range_in(data));
+    return RangeStream<B, std::remove_reference_t<decltype(range_in(data))>>(range_in(data), named);
   }
 }
 

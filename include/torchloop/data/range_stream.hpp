@@ -1,6 +1,7 @@
 #pragma once
 
 #include <iterator>
+#include <ranges>
 #include <torchloop/data/batch_stream.hpp>
 #include <torchloop/device/random.hpp>
 #include <type_traits>
@@ -26,8 +27,9 @@ using BatchOf = std::remove_cvref_t<decltype(*std::begin(range_in(std::declval<D
 template <BatchLike B, class Range>
 class RangeStream final : public BatchStream {
  public:
-  /// The range must outlive the stream.
-  explicit RangeStream(Range& range) : range_(range) {}
+  /// The range must outlive the stream. One that is not `named` is a temporary, whose address says
+  /// nothing.
+  RangeStream(Range& range, bool named) : range_(range), named_(named) {}
 
   bool open(const Position& position, Shard, torch::Device device) override {
     const auto now = random_state(device);
@@ -56,10 +58,24 @@ class RangeStream final : public BatchStream {
   State save() const override { return epoch_random_; }
   void load(const State& state) override { epoch_random_ = state; }
 
+  DataIdentity identity() const override {
+    if constexpr (std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range>) {
+      if (std::ranges::empty(range_)) return {};
+      BatchOf<Range> first = *std::begin(range_);
+      return identity_of_tensors(std::ranges::ssize(range_), slots_of(first));
+    } else {
+      DataIdentity identity{.summary = typeid(Range).name(), .address = named_ ? &range_ : nullptr};
+      if constexpr (std::ranges::sized_range<Range>)
+        identity.summary += ' ' + std::to_string(std::ranges::ssize(range_));
+      return identity;
+    }
+  }
+
  private:
   using Iterator = decltype(std::begin(std::declval<Range&>()));
 
   Range& range_;
+  bool named_;
   std::unique_ptr<Iterator> at_;
   bool advance_ = false;
   State epoch_random_;

@@ -68,8 +68,10 @@ class Fit {
     if (past_limit_) return;
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
+    const bool same_data = compare_data();
     trainer_->notify(&Callback::on_fit_begin);
     loop_.act_on_requests();
+    if (same_data && counters.epoch_is_complete && !loop_.stopped()) loop_.end_epoch();
   }
 
   /// Between `begin` and `end`, for a caller that has the batches.
@@ -117,6 +119,25 @@ class Fit {
   }
 
  private:
+  /// A position inside an epoch of other data means nothing in this fit's, which then starts with a
+  /// whole epoch. Returns whether the position is one in this fit's data.
+  bool compare_data() {
+    auto& fit = trainer_->fit;
+    const auto& group = trainer_->collectives();
+    if (fit.valid != nullptr) {
+      const auto earlier = std::exchange(trainer_->validation_data, fit.valid->identity());
+      fit.validation_changed =
+          group.any(trainer_->validation_data.differs_from(earlier)) && !fit.restored;
+    }
+    if (trainer_->counters.position.batches > 0 &&
+        group.any(fit.train->identity().differs_from(trainer_->training_data))) {
+      if (loop_.finished()) return false;
+      loop_.start_epoch_afresh();
+    }
+    trainer_->training_data = {};
+    return true;
+  }
+
   /// What must be the same on all processes.
   std::string settings() const {
     const auto& fit = trainer_->fit;
@@ -151,6 +172,7 @@ class DrivenFit final : private BatchStream {
   bool open(const Position&, Shard, torch::Device) override { return true; }
   std::optional<AnyBatch> next() override { return std::nullopt; }
   void close() noexcept override {}
+  DataIdentity identity() const override { return {"steps"}; }
   std::optional<std::int64_t> size() const override { return epoch_steps_; }
 
   std::int64_t epoch_steps_;

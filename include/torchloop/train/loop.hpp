@@ -19,18 +19,24 @@ class Loop {
 
   /// Trains to the end of the current epoch, or until the fit is finished.
   void train_epoch() {
+    std::optional<DeviceBatches> batches;
+    if (counters_.position.batches > 0 && !trainer_.collectives().any(open(batches)))
+      start_epoch_afresh();
     const bool from_start = counters_.position.batches == 0;
     const auto updates_before = counters_.updates;
-    if (from_start) trainer_.notify(&Callback::on_epoch_begin);
-    trainer_.timer.enter(&Timings::data);
-    fit_.epoch_size = fit_.train->size();
-    fit_.train->load(counters_.stream);
-    const bool to_end = for_each_batch(*fit_.train, counters_.position, [&](const AnyBatch& batch) {
-      train_batch(batch);
-      trainer_.timer.enter(&Timings::data);
-      return !stopped() && (!finished() || batch.info.last);
-    });
+    if (from_start) {
+      batches.reset();
+      trainer_.notify(&Callback::on_epoch_begin);
+      open(batches);
+    }
+    const bool to_end = batches && for_each_batch(*batches, [&](const AnyBatch& batch) {
+                          train_batch(batch);
+                          trainer_.timer.enter(&Timings::data);
+                          return !stopped() && (!finished() || batch.info.last);
+                        });
     if (!to_end) return;
+    batches.reset();
+    counters_.epoch_is_complete = counters_.position.batches > 0;
     flush();  // a plain range does not say which batch is its last
     if (stopped()) return;
     require(
@@ -48,6 +54,7 @@ class Loop {
     count(batch);
     ++counters_.position.batches;
     counters_.position.samples += batch.info.group_samples;
+    counters_.epoch_is_complete = batch.info.last;
     counters_.stream = fit_.train->save();
     if (updated) trainer_.commit();
     trainer_.notify(&Callback::on_batch_end);
@@ -117,6 +124,7 @@ class Loop {
   /// Forgets how far the current epoch has come.
   void start_epoch_afresh() {
     counters_.position = {.epoch = counters_.position.epoch};
+    counters_.epoch_is_complete = false;
     counters_.means = {};
     trainer_.commit();
   }
@@ -134,7 +142,8 @@ class Loop {
       std::int64_t batches = 0;
       {
         const auto scope = trainer_.runtime.evaluating();
-        for_each_batch(data, {}, [&](const AnyBatch& batch) {
+        DeviceBatches pass(data, {}, trainer_.replica());
+        for_each_batch(pass, [&](const AnyBatch& batch) {
           micro_batcher.run(trainer_.step, step_state(means, /*training=*/false), batch, false);
           micro_batcher.forget_batches();
           return ++batches != options.batches;
@@ -190,6 +199,7 @@ class Loop {
     auto& requests = fit_.requests;
     agree();
     if (!requests.save) return;
+    trainer_.remember_training_data();
     requests.abandon_save = false;
     trainer_.notify(&Callback::before_save);
     if (!trainer_.collectives().any(requests.abandon_save)) trainer_.notify(&Callback::on_save);
@@ -206,11 +216,18 @@ class Loop {
   }
 
  private:
+  /// Opens the training data at the current position. Returns whether the data reaches that far.
+  bool open(std::optional<DeviceBatches>& batches) {
+    trainer_.timer.enter(&Timings::data);
+    fit_.epoch_size = fit_.train->size();
+    fit_.train->load(counters_.stream);
+    return batches.emplace(*fit_.train, counters_.position, trainer_.replica()).reached_position();
+  }
+
   /// Hands `take` the batches until it returns false. Returns whether they ran out first.
   template <class Take>
-  bool for_each_batch(BatchStream& data, const Position& from, const Take& take) {
-    for (DeviceBatches batches(data, from, trainer_.replica());
-         const auto batch = batches.next();) {
+  static bool for_each_batch(DeviceBatches& batches, const Take& take) {
+    while (const auto batch = batches.next()) {
       if (!take(*batch)) return false;
     }
     return true;

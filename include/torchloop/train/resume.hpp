@@ -18,6 +18,7 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& folder) {
     if (collectives.rank() != 0) found.state = read_checkpoint(folder / name);
   });
   restore_runtime(trainer.runtime_state(), found.state, Take::everything);
+  trainer.fit.restored = true;
   for (const auto& [path, cause] : found.damaged) {
     TORCH_WARN(cause, "; resuming from ", name);
     // Out of the way, or `keep` would count it and remove a whole one.

@@ -28,6 +28,9 @@ class Run {
   const FitOptions& options() const;
   /// Whether this `fit` has validation data.
   bool validates() const;
+  /// Whether this `fit` starts with other validation data than the trainer's last, so that their
+  /// values cannot be compared. It is false where the fit goes on from a checkpoint.
+  bool validation_changed() const;
 
   /// The epochs finished so far. Like all counts, it goes on across resumes.
   std::int64_t epochs() const;
@@ -84,6 +87,7 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE const Runtime& Run::runtime() const { return state_.runtime; }
 TORCHLOOP_INLINE const FitOptions& Run::options() const { return state_.fit.options; }
 TORCHLOOP_INLINE bool Run::validates() const { return state_.fit.valid != nullptr; }
+TORCHLOOP_INLINE bool Run::validation_changed() const { return state_.fit.validation_changed; }
 
 TORCHLOOP_INLINE std::int64_t Run::epochs() const { return state_.counters.position.epoch; }
 TORCHLOOP_INLINE std::int64_t Run::batches() const { return state_.counters.batches; }

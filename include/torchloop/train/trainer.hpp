@@ -67,15 +67,15 @@ class Trainer {
   /// where this one ended. It returns the whole history.
   template <BatchRange Data>
   History fit(Data&& train, const FitOptions& options = {}) {
-    auto stream = detail::stream_of<B>(train);
+    auto stream = detail::stream_of<B>(train, std::is_lvalue_reference_v<Data>);
     return state_.fit(stream, nullptr, options);
   }
 
   /// The same, with validation.
   template <BatchRange Data, BatchRange Validation>
   History fit(Data&& train, Validation&& valid, const FitOptions& options = {}) {
-    auto stream = detail::stream_of<B>(train);
-    auto validation = detail::stream_of<B>(valid);
+    auto stream = detail::stream_of<B>(train, std::is_lvalue_reference_v<Data>);
+    auto validation = detail::stream_of<B>(valid, std::is_lvalue_reference_v<Validation>);
     return state_.fit(stream, &validation, options);
   }
 

@@ -23,6 +23,8 @@ struct Counters {
   std::int64_t samples = 0;
   /// Of the next training batch. Its `epoch` is the number of finished epochs.
   Position position{};
+  /// Whether the epoch has had its last batch, and is still to be validated and ended.
+  bool epoch_is_complete = false;
   /// What the training data's stream needs to go on from that position.
   State stream{};
   /// This process's training metrics in this epoch.
@@ -45,6 +47,9 @@ struct CurrentFit {
   std::optional<std::int64_t> epoch_size{};
   /// The batches whose gradients wait for the next update.
   std::int64_t accumulated = 0;
+  /// Whether a checkpoint took effect at its start.
+  bool restored = false;
+  bool validation_changed = false;
   Requests requests{};
   /// The means of an epoch that is already in the history, while the hooks at its end may add to
   /// them.
@@ -76,6 +81,11 @@ struct TrainerState final : Saveable {
     counters = committed;
   }
 
+  void remember_training_data() {
+    if (counters.position.batches > 0 && training_data.summary.empty())
+      training_data = fit.train->identity();
+  }
+
   void notify(CallbackList::Hook hook) {
     timer.enter(&Timings::callbacks);
     callbacks.notify(hook, *run);
@@ -100,12 +110,14 @@ struct TrainerState final : Saveable {
     shared.set("epochs", counters.position.epoch);
     shared.set("batches", counters.batches);
     shared.set("updates", counters.updates);
+    shared.set("epoch_is_complete", counters.epoch_is_complete);
     shared.set("history", Access::state(history).saved());
     shared.set("callbacks", callbacks.saved());
     own.set("samples", counters.samples);
     own.set("epoch_batches", counters.position.batches);
     own.set("epoch_samples", counters.position.samples);
     own.set("epoch_random", counters.stream);
+    own.set("data", training_data.summary);
     own.set("means", Access::state(counters.means).saved());
     own.set("micro_batch", micro_batcher.found_limit);
   }
@@ -125,6 +137,10 @@ struct TrainerState final : Saveable {
   std::shared_ptr<Run> run;
   CallbackList callbacks;
   Counters counters, committed;
+  /// The data that the position is in. It is unknown until a save or the end of the fit needs it.
+  DataIdentity training_data;
+  /// That of the last fit which had any.
+  DataIdentity validation_data;
   History history;
   MicroBatcher micro_batcher;
   PhaseTimer timer;
@@ -145,6 +161,10 @@ struct TrainerState final : Saveable {
                 .stream = own.get<State>("epoch_random")};
     for (const auto& part : inherited)
       Access::state(counters.means).add_saved(part.get<State>("means"));
+    // Format 1 has neither of these.
+    counters.epoch_is_complete =
+        shared.contains("epoch_is_complete") && count(shared, "epoch_is_complete") != 0;
+    training_data = {own.contains("data") ? own.get<std::string>("data") : ""};
     commit();
     Access::state(history) = Records::loaded(shared.get<State>("history"));
     micro_batcher.found_limit = count(own, "micro_batch");

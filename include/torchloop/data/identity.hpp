@@ -1,0 +1,63 @@
+#pragma once
+
+#include <torch/types.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <torchloop/core/definitions.hpp>
+#include <vector>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Tells one data set from another, well enough to know whether a position in one holds in the
+/// other.
+struct DataIdentity {
+  /// Where either is unknown, they count as the same.
+  bool differs_from(const DataIdentity& other) const {
+    if (summary.empty() || other.summary.empty()) return false;
+    // A source that is shared may grow, and is still the same.
+    if (!source.expired() && !other.source.expired()) return source.lock() != other.source.lock();
+    return summary != other.summary ||
+           (address != nullptr && other.address != nullptr && address != other.address);
+  }
+
+  /// The size, with a checksum of tensors in memory or else the data's type. A checkpoint has only
+  /// this.
+  std::string summary{};
+  /// A `Loader`'s source, unless that is tensors.
+  std::weak_ptr<const void> source{};
+  /// A range that the caller has a name for, and whose batches cannot be looked at without using
+  /// them up.
+  const void* address = nullptr;
+};
+
+/// The identity of `size` samples or batches, from a few rows of some of their tensors. It waits
+/// for the device that holds them.
+DataIdentity identity_of_tensors(std::int64_t size, const std::vector<torch::Tensor>& tensors);
+
+}}}  // namespace torchloop::v1::detail
+
+#if TORCHLOOP_DEFINITIONS
+
+#include <torchloop/core/state.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+TORCHLOOP_INLINE DataIdentity identity_of_tensors(std::int64_t size,
+                                                  const std::vector<torch::Tensor>& tensors) {
+  constexpr std::int64_t rows = 8;
+  std::uint64_t hash = 0xcbf29ce484222325U;  // FNV-1a
+  for (const auto& tensor : tensors) {
+    if (!tensor.defined() || tensor.dim() == 0 || tensor.layout() != torch::kStrided) continue;
+    const auto some =
+        tensor.detach().slice(0, 0, tensor.size(0), tensor.size(0) / rows + 1).cpu().contiguous();
+    for (const char byte : bytes_of(some))
+      hash = (hash ^ static_cast<std::uint8_t>(byte)) * 0x100000001b3U;
+  }
+  return {std::to_string(size) + " with checksum " + std::to_string(hash)};
+}
+
+}}}  // namespace torchloop::v1::detail
+
+#endif
