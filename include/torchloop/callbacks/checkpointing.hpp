@@ -69,6 +69,8 @@ class Checkpointing : public MetricWatcher {
     if (improved) run.save();
   }
 
+  void on_provisional_value(Run& run, bool improved) override { on_value(run, improved); }
+
   CheckpointingOptions options_;
   std::shared_ptr<detail::File> lock_;  // on rank 0, during fit
   Moment saved_at_{};

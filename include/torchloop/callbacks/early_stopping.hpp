@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <torchloop/callbacks/watch.hpp>
 
@@ -16,7 +17,8 @@ struct EarlyStoppingOptions {
   std::int64_t patience = 3;
   /// By how much a value must beat the best.
   double min_delta = 0;
-  /// Puts the best weights back when `fit` ends, whether or not it stopped early.
+  /// Puts the best weights back when `fit` ends, whether or not it stopped early. A fit that
+  /// gave no value to watch keeps its weights.
   bool restore_best = true;
 };
 
@@ -33,29 +35,70 @@ class EarlyStopping : public MetricWatcher {
   }
 
   /// The best value so far; NaN before the first.
-  double best() const { return MetricWatcher::best(); }
+  double best() const {
+    return provisional_best_ ? provisional_best_->value : MetricWatcher::best();
+  }
 
-  void on_fit_begin(Run& run) override { stop_if_out_of_patience(run); }
+  void on_fit_begin(Run& run) override {
+    MetricWatcher::on_fit_begin(run);
+    provisional_best_.reset();
+    if (!weights_.tensors().empty() && !weights_fit(run)) restart_watching();
+    if (std::isnan(best())) weights_ = {};
+    if (!idle(run)) stop_if_out_of_patience(run);
+  }
 
   void on_fit_end(Run& run) override {
-    restart_waiting();  // for a later fit; the checkpoint still says that this one is over
-    run.runtime().restore_weights(weights_);
+    if (provisional_best_)
+      run.runtime().restore_weights(std::exchange(provisional_best_->weights, {}));
+    else if (has_judged_ && !idle(run)) run.runtime().restore_weights(weights_);
+    // For a later fit. The checkpoint was written before this, and still says that this one is
+    // over.
+    restart_waiting();
+    has_judged_ = false;
   }
 
   void save(State& state) const override {
     MetricWatcher::save(state);
+    state.set("has_judged", has_judged_);
     state.set("weights", weights_);
   }
 
   void load(const State& state) override {
     MetricWatcher::load(state);
-    weights_ = options_.restore_best ? state.get<State>("weights") : State();
+    provisional_best_.reset();
+    has_judged_ = !state.contains("has_judged") || state.get<bool>("has_judged");
+    weights_ = options_.restore_best && !std::isnan(best()) ? state.get<State>("weights") : State();
   }
 
  private:
+  struct Candidate {
+    double value;
+    State weights;
+  };
+
   void on_value(Run& run, bool improved) override {
-    if (improved && options_.restore_best) weights_ = run.runtime().snapshot_weights();
+    has_judged_ = true;
+    if (improved) weights_ = weights_to_restore(run);
     stop_if_out_of_patience(run);
+  }
+
+  void on_provisional_value(Run& run, bool improved) override {
+    const auto value = improved ? run.history().last(options_.metric) : MetricWatcher::best();
+    provisional_best_ = {value, improved ? weights_to_restore(run) : weights_};
+  }
+
+  State weights_to_restore(const Run& run) const {
+    return options_.restore_best ? run.runtime().snapshot_weights() : State();
+  }
+
+  /// False once the program has added a model or replaced a layer: those never had the best value.
+  bool weights_fit(const Run& run) const {
+    const auto weights = run.runtime().weights();
+    return weights.size() == weights_.tensors().size() &&
+           std::ranges::all_of(weights, [&](const auto& named) {
+             return weights_.contains(named.first) &&
+                    weights_.get(named.first).sizes() == named.second.sizes();
+           });
   }
 
   void stop_if_out_of_patience(Run& run) const {
@@ -64,6 +107,10 @@ class EarlyStopping : public MetricWatcher {
 
   EarlyStoppingOptions options_;
   State weights_;
+  /// The better of the best and the provisional value with which this fit ends.
+  std::optional<Candidate> provisional_best_;
+  /// Whether this fit has had a value.
+  bool has_judged_ = false;
 };
 
 }}  // namespace torchloop::v1

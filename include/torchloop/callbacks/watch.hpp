@@ -2,9 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <torchloop/train/callback.hpp>
 #include <utility>
 
@@ -23,62 +21,142 @@ enum class Goal : std::uint8_t {
 /// its hooks, `save` or `load` must also call this one's.
 class MetricWatcher : public Callback {
  public:
-  void on_validation_end(Run& run) override {
-    if (!metric_.starts_with("train/")) look(run);
-  }
-
-  void on_epoch_end(Run& run) override {
-    if (metric_.starts_with("train/") || !run.validates()) look(run);
-  }
-
-  void save(State& state) const override {
-    state.set("best", best_);
-    state.set("waited", waited_);
-  }
-
-  void load(const State& state) override {
-    best_ = state.get<double>("best");
-    waited_ = state.get<std::int64_t>("waited");
-  }
+  void on_fit_begin(Run& run) override;
+  void on_validation_end(Run& run) override;
+  void on_epoch_end(Run& run) override;
+  void after_epoch(Run& run) override;
+  void save(State& state) const override;
+  void load(const State& state) override;
 
  protected:
   /// `owner` is the callback's name in messages. An empty `metric` watches nothing.
-  MetricWatcher(std::string_view owner, std::string metric, Goal goal, double min_delta)
-      : metric_(std::move(metric)), min_delta_(min_delta) {
-    detail::require_not_negative(owner, "min_delta", min_delta);
-    bool up = goal == Goal::maximize;
-    for (const auto* word : {"accuracy", "precision", "recall", "f1"}) {
-      up = up || (goal == Goal::automatic && metric_.find(word) != std::string::npos);
-    }
-    sign_ = up ? -1 : 1;
-  }
+  MetricWatcher(std::string owner, std::string metric, Goal goal, double min_delta);
 
   /// Gets each new value's verdict. NaN is never an improvement.
   virtual void on_value(Run& run, bool improved) = 0;
+  /// Gets the verdict on a provisional value, which changes neither `best` nor `waited`. What it
+  /// does should not outlast this `fit`.
+  virtual void on_provisional_value(Run&, bool /*improved*/) {}
 
-  /// The best value so far; NaN before the first.
+  /// The best value so far; NaN before the first. The watch starts afresh when the metric, its goal
+  /// or the validation data changes.
   double best() const { return best_; }
   /// The values in a row that were no better than the best.
   std::int64_t waited() const { return waited_; }
   /// Sets `waited` back to 0.
   void restart_waiting() { waited_ = 0; }
+  /// Forgets all values so far.
+  void restart_watching();
+  /// Whether this `fit` can give no values, as it has no validation data.
+  bool idle(const Run& run) const { return watches_validation() && !run.validates(); }
 
  private:
-  void look(Run& run) {
-    if (metric_.empty()) return;
-    const double value = run.history().last(metric_);
-    const bool improved =
-        std::isnan(best_) ? !std::isnan(value) : sign_ * (best_ - value) > min_delta_;
-    if (improved) best_ = value;
-    waited_ = improved ? 0 : waited_ + 1;
-    on_value(run, improved);
-  }
+  bool watches_validation() const { return !metric_.starts_with("train/"); }
+  /// Judges the metric's value of this moment, unless that was done. Returns whether there is one.
+  bool look(Run& run);
+  void report_missing(const Run& run);
 
-  std::string metric_;
+  std::string owner_, metric_;
   double min_delta_;
-  double sign_ = 1;
+  bool maximize_;
   double best_ = NAN;
   std::int64_t waited_ = 0;
+  /// The epoch and the updates of the last value that counted.
+  std::pair<std::int64_t, std::int64_t> counted_{-1, -1};
+  bool warned_ = false;
 };
 
 }}  // namespace torchloop::v1
+
+#if TORCHLOOP_DEFINITIONS
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE MetricWatcher::MetricWatcher(std::string owner, std::string metric, Goal goal,
+                                              double min_delta)
+    : owner_(std::move(owner)),
+      metric_(std::move(metric)),
+      min_delta_(min_delta),
+      maximize_(goal == Goal::maximize) {
+  detail::require_not_negative(owner_, "min_delta", min_delta);
+  for (const auto* word : {"accuracy", "precision", "recall", "f1"}) {
+    maximize_ = maximize_ || (goal == Goal::automatic && metric_.find(word) != std::string::npos);
+  }
+}
+
+TORCHLOOP_INLINE void MetricWatcher::on_fit_begin(Run& run) {
+  if (watches_validation() && run.validation_changed()) restart_watching();
+  if (idle(run) && std::ranges::count(run.history().records(), metric_, &Record::name) > 0)
+    report_missing(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::on_validation_end(Run& run) {
+  if (watches_validation() && !look(run)) report_missing(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::on_epoch_end(Run& run) {
+  if (!watches_validation()) look(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::after_epoch(Run& run) {
+  // Again, since a callback may have reported the value in `on_epoch_end`.
+  if (idle(run) || (!watches_validation() && !look(run))) report_missing(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::save(State& state) const {
+  state.set("metric", metric_);
+  state.set("maximize", maximize_);
+  state.set("best", best_);
+  state.set("waited", waited_);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
+  restart_watching();
+  // Format 1 does not say what was watched.
+  if (state.contains("metric") &&
+      (state.get<std::string>("metric") != metric_ || state.get<bool>("maximize") != maximize_))
+    return;
+  best_ = state.get<double>("best");
+  waited_ = state.get<std::int64_t>("waited");
+}
+
+TORCHLOOP_INLINE void MetricWatcher::restart_watching() {
+  best_ = NAN;
+  waited_ = 0;
+  counted_ = {-1, -1};
+}
+
+TORCHLOOP_INLINE bool MetricWatcher::look(Run& run) {
+  const std::pair now{run.epochs() + (run.epoch_batches() > 0 ? 1 : 0), run.updates()};
+  const auto& records = run.history().records();
+  for (auto record = records.rbegin(); record != records.rend() && record->updates == now.second;
+       ++record) {
+    if (record->name != metric_ || record->epoch != now.first) continue;
+    const double value = record->value;
+    const bool improved = std::isnan(best_)
+                              ? !std::isnan(value)
+                              : (maximize_ ? value - best_ : best_ - value) > min_delta_;
+    if (record->provisional) {
+      on_provisional_value(run, improved);
+    } else if (std::exchange(counted_, now) != now) {
+      if (improved) best_ = value;
+      waited_ = improved ? 0 : waited_ + 1;
+      on_value(run, improved);
+    }
+    return true;
+  }
+  return false;
+}
+
+TORCHLOOP_INLINE void MetricWatcher::report_missing(const Run& run) {
+  if (metric_.empty() || warned_) return;
+  run.history().last(metric_);  // a name that has never had a value is a failure
+  warned_ = true;
+  if (run.runtime().rank() == 0)
+    TORCH_WARN(owner_, ": there is no new \"", metric_,
+               "\" to watch, so it does nothing until there is");
+}
+
+}}  // namespace torchloop::v1
+
+#endif
