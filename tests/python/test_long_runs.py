@@ -66,7 +66,7 @@ def test_tensorboard_reads_each_point_once(unbroken, killed):
 
 def test_python_opens_a_checkpoint(unbroken):
     with safe_open(max(unbroken.glob("checkpoint-*")), "np") as file:
-        assert file.metadata()["torchloop"] == "1"
+        assert file.metadata()["torchloop"] == "2"
         assert file.get_tensor("model/net/0.weight").shape == (16, 4)
         assert (
             file.get_tensor("optimizer/opt/state/net/0.weight/step") == results(unbroken)["updates"]

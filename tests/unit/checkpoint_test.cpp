@@ -273,12 +273,12 @@ TEST_CASE("a newer format version is refused, and is not taken for damage") {
   resume(first, folder, 1);
   const auto file = folder / "checkpoint-00000005.safetensors";
   auto bytes = read_file(file);
-  bytes.replace(bytes.find(R"("torchloop":"1")"), 15, R"("torchloop":"2")");
+  bytes.replace(bytes.find(R"("torchloop":"2")"), 15, R"("torchloop":"3")");
   const auto digits = bytes.find(R"("crc32c":")") + 10;
   bytes.replace(digits, 8, "00000000");
   write_file(file,
              bytes.replace(digits, 8, tl::detail::checksum_digits(tl::detail::crc32c(bytes))));
-  CHECK_FAILS(resume(second, folder, 2), "format version 2");
+  CHECK_FAILS(resume(second, folder, 2), "format version 3");
   CHECK(second.opt.updates() == 0);
 }
 

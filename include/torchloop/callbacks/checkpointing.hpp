@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <torchloop/callbacks/watch.hpp>
 #include <utility>
@@ -28,6 +30,10 @@ struct CheckpointingOptions {
   std::string best{};
   /// Which way that metric should go.
   Goal goal = Goal::automatic;
+  /// In a program with several fits, the last checkpoint of so many earlier ones stays too. When
+  /// the program runs again, its code between those fits then sees the weights that it saw the
+  /// first time.
+  std::int64_t keep_fits = 4;
 };
 
 /// Saves all state regularly, when another callback asks for it, and when `fit` ends.
@@ -42,11 +48,14 @@ class Checkpointing : public MetricWatcher {
     detail::require(options_.every_updates >= 0,
                     "Checkpointing: every_updates must not be negative, got ",
                     options_.every_updates);
+    detail::require(options_.keep_fits >= 0, "Checkpointing: keep_fits must not be negative, got ",
+                    options_.keep_fits);
   }
 
   void on_setup(Run& run) override;
 
   void on_update_end(Run& run) override {
+    saved_at_.reset();  // `Runtime::load` can lead to the same counts a second time
     if (options_.every_updates > 0 && run.updates() % options_.every_updates == 0) run.save();
   }
 
@@ -73,7 +82,7 @@ class Checkpointing : public MetricWatcher {
 
   CheckpointingOptions options_;
   std::shared_ptr<detail::File> lock_;  // on rank 0, during fit
-  Moment saved_at_{};
+  std::optional<Moment> saved_at_ = Moment{};
   bool started_ = false;
   bool improved_ = false;
 };
@@ -95,8 +104,9 @@ TORCHLOOP_INLINE void Checkpointing::on_setup(Run& run) {
                     " already holds checkpoints; set .resume = true to go on from them, or choose "
                     "another folder");
   });
-  if (!started_ && run.resume(options_.directory)) saved_at_ = moment_of(run);
+  if (run.resume(options_.directory)) saved_at_ = moment_of(run);
   started_ = true;
+  improved_ = false;
 }
 
 TORCHLOOP_INLINE void Checkpointing::on_save(Run& run) {
@@ -106,10 +116,11 @@ TORCHLOOP_INLINE void Checkpointing::on_save(Run& run) {
   if (std::exchange(improved_, false))
     run.runtime().save(options_.directory / CheckpointFolder::best_name);
   if (saved_at_ == moment_of(run)) return;
-  const auto path = options_.directory / CheckpointFolder::name_at(run.updates());
+  const CheckpointFolder folder(options_.directory);
+  const auto path = folder.path_for(run.updates());
+  run.runtime().on_rank_zero([&] { folder.make_room(path, run.fits()); });
   run.runtime().save(path);
-  run.runtime().on_rank_zero(
-      [&] { CheckpointFolder(options_.directory).keep(options_.keep, path); });
+  run.runtime().on_rank_zero([&] { folder.prune(path, options_.keep, options_.keep_fits); });
   saved_at_ = moment_of(run);
 }
 

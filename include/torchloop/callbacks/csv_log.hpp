@@ -68,7 +68,7 @@ TORCHLOOP_INLINE std::string CsvLog::quoted(const std::string& text) {
 
 TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
   const std::span records = run.history().records();
-  if (run.runtime().rank() != 0 || records.empty()) return;
+  if (run.runtime().rank() != 0 || records.empty() || run.replayed()) return;
   const auto has_column = [&](const Record& record) {
     return std::ranges::count(columns_, record.name) > 0;
   };

@@ -51,6 +51,7 @@ class EarlyStopping : public MetricWatcher {
     if (provisional_best_)
       run.runtime().restore_weights(std::exchange(provisional_best_->weights, {}));
     else if (has_judged_ && !idle(run)) run.runtime().restore_weights(weights_);
+    if (run.interrupted()) return;
     // For a later fit. The checkpoint was written before this, and still says that this one is
     // over.
     restart_waiting();

@@ -6,8 +6,9 @@
 
 namespace torchloop { inline namespace v1 {
 
-/// During `fit`, SIGINT, SIGTERM and SIGUSR1 finish the update, save, and return from `fit`. A
-/// second SIGINT ends the process. The earlier handlers come back afterwards.
+/// During `fit`, SIGINT, SIGTERM and SIGUSR1 finish the update, save, and return from `fit`.
+/// They interrupt it, so that later fits do not start. A second SIGINT ends the process. The
+/// earlier handlers come back afterwards.
 class StopOnSignal : public Callback {
  public:
   void on_setup(Run&) override { trap_ = std::make_shared<detail::SignalTrap>(); }
@@ -15,12 +16,15 @@ class StopOnSignal : public Callback {
   void on_batch_end(Run& run) override { check(run); }
   void on_validation_end(Run& run) override { check(run); }
   void on_epoch_end(Run& run) override { check(run); }
-  void on_fit_end(Run&) override { trap_.reset(); }
-  void on_fit_abort(Run&) noexcept override { trap_.reset(); }
+  void on_fit_end(Run& run) override {
+    check(run);
+    trap_.reset();
+  }
+  void on_fit_abort(Run& run) noexcept override { on_fit_end(run); }
 
  private:
-  static void check(Run& run) {
-    if (detail::SignalTrap::caught()) run.stop("StopOnSignal");
+  void check(Run& run) const {
+    if (trap_ && detail::SignalTrap::caught()) run.interrupt("StopOnSignal");
   }
 
   std::shared_ptr<detail::SignalTrap> trap_;

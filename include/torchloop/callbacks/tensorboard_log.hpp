@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <torchloop/train/callback.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -25,8 +26,10 @@ class TensorBoardLog : public Callback {
   void after_epoch(Run& run) override { write(run); }
   void on_fit_end(Run& run) override {
     write(run);
+    if (file_) last_fit_ended_at_ = run.updates();
     file_.reset();
   }
+  void on_fit_abort(Run&) noexcept override { file_.reset(); }
 
  private:
   void write(const Run& run);
@@ -34,6 +37,7 @@ class TensorBoardLog : public Callback {
   std::filesystem::path directory_;
   std::shared_ptr<detail::EventFile> file_;
   std::size_t written_ = 0;
+  std::optional<std::int64_t> last_fit_ended_at_;
 };
 
 }}  // namespace torchloop::v1
@@ -45,13 +49,15 @@ class TensorBoardLog : public Callback {
 namespace torchloop { inline namespace v1 {
 
 TORCHLOOP_INLINE void TensorBoardLog::on_fit_begin(Run& run) {
-  if (run.runtime().rank() != 0) return;
+  if (run.runtime().rank() != 0 || run.replayed()) return;
   file_ = std::make_shared<detail::EventFile>(directory_);
-  file_->start_at(run.updates());
-  // That hides the points at this very step too, so they are written again.
+  // An earlier fit that was run again has hidden all points past its own, so those are written
+  // again too.
+  const auto from = std::min(run.updates(), last_fit_ended_at_.value_or(run.updates()));
+  file_->start_at(from);
   const auto& records = run.history().records();
   written_ = records.size();
-  while (written_ > 0 && records[written_ - 1].updates >= run.updates()) --written_;
+  while (written_ > 0 && records[written_ - 1].updates >= from) --written_;
   write(run);
 }
 

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <charconv>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <torchloop/io/crc.hpp>
 #include <torchloop/io/safetensors.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-inline constexpr std::string_view checkpoint_version = "1";
+/// What this release writes. It reads all earlier versions too.
+inline constexpr std::string_view checkpoint_version = "2";
 
 /// A checkpoint whose bytes are not the ones that were written.
 class Damaged : public Failure {
@@ -37,8 +40,11 @@ inline std::string checksum_digits(std::uint32_t crc) {
 [[nodiscard]] inline StagedFile write_checkpoint(const std::filesystem::path& path,
                                                  const State& snapshot) {
   NamedTensors tensors(snapshot.tensors().begin(), snapshot.tensors().end());
-  const auto header = safetensors_header(tensors, {{"crc32c", std::string(no_checksum)},
-                                                   {"torchloop", std::string(checkpoint_version)}});
+  Metadata metadata{{"crc32c", std::string(no_checksum)},
+                    {"torchloop", std::string(checkpoint_version)}};
+  if (snapshot.contains("fits"))
+    metadata["fit"] = std::to_string(snapshot.get("fits/trainer").numel() - 1);
+  const auto header = safetensors_header(tensors, metadata);
   const auto write = [&](const File& file) {
     file.write(header);
     auto crc = crc32c(header);
@@ -56,6 +62,21 @@ inline std::string checksum_digits(std::uint32_t crc) {
     file.write(checksum_digits(crc));
   };
   return {path, write};
+}
+
+/// The number of fits that had ended before the one which wrote a checkpoint. It reads only the
+/// start of the file, and gives nothing where that is damaged.
+inline std::optional<std::int64_t> fit_of_checkpoint(const std::filesystem::path& path) {
+  const auto bytes = open_bytes(path);
+  auto start = bytes.text(0, std::min<std::uint64_t>(bytes.size, 256));
+  start.resize(std::min(start.size(), start.find('}', sizeof(std::uint64_t))));
+  if (start.find(R"("torchloop":")") == std::string::npos) return std::nullopt;
+  constexpr std::string_view field = R"("fit":")";
+  std::int64_t fit = 0;
+  if (const auto at = start.find(field); at != std::string::npos) {
+    std::from_chars(start.data() + at + field.size(), start.data() + start.size(), fit);
+  }
+  return fit;
 }
 
 inline State read_checkpoint(const std::filesystem::path& path) {
@@ -77,9 +98,13 @@ inline State read_checkpoint(const std::filesystem::path& path) {
     throw Damaged(c10::str("checkpoint: cannot use ", bytes.name, ": ", failure.what()));
   }
   // After the checksum, so that a damaged digit does not pass for a newer version.
-  require(file.metadata["torchloop"] == checkpoint_version, "checkpoint: ", bytes.name,
-          " has format version ", file.metadata["torchloop"], ", but this torchloop reads up to ",
+  const auto& written_as = file.metadata["torchloop"];
+  require(written_as == "1" || written_as == checkpoint_version, "checkpoint: ", bytes.name,
+          " has format version ", written_as, ", but this torchloop reads up to ",
           checkpoint_version, "; use a newer torchloop");
+  // A checkpoint that is not whole in this one file says what its reader must know.
+  require(!file.metadata.contains("needs"), "checkpoint: ", bytes.name, " needs \"",
+          file.metadata["needs"], "\", which this torchloop cannot read; use a newer torchloop");
   return state;
 }
 

@@ -1,19 +1,33 @@
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <filesystem>
-#include <map>
+#include <limits>
 #include <optional>
+#include <set>
 #include <string>
 #include <torchloop/checkpoint/file.hpp>
+#include <tuple>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A run's folder of checkpoints. One process of a group uses it.
+///
+/// Checkpoints are in the order of the fits that wrote them, and then of their updates. The last
+/// one of an earlier fit outlives its name: it becomes fit-N.safetensors, so that a program which
+/// runs again finds the end of each fit.
 class CheckpointFolder {
  public:
+  static constexpr std::string_view best_name = "best.safetensors";
+
+  struct Entry {
+    std::int64_t fit, updates;
+    std::filesystem::path path;
+  };
+
   explicit CheckpointFolder(std::filesystem::path path) : path_(std::move(path)) {}
 
   /// Creates the folder, and keeps other runs out for as long as the result lives.
@@ -23,80 +37,104 @@ class CheckpointFolder {
     require(lock.try_lock(), "Checkpointing: another run is using ", path_.string());
     // A run that was killed may have left what it was writing.
     for (const auto& name : names()) {
-      const bool ours = name.starts_with(prefix) || name.starts_with(best_name);
+      const bool ours = name.starts_with(regular_prefix) || name.starts_with(best_name) ||
+                        name.starts_with(stop_name);
       if (ours && name.ends_with(partial_suffix)) std::filesystem::remove(path_ / name);
     }
     return lock;
   }
 
-  static std::string name_at(std::int64_t updates) {
-    auto digits = std::to_string(updates);
-    digits.insert(0, 8 - std::min<std::size_t>(digits.size(), 8), '0');
-    return c10::str(prefix, digits, suffix);
-  }
-
-  /// Newest first. The best one counts only where there is no other.
-  std::vector<std::filesystem::path> checkpoints() const {
-    std::multimap<std::int64_t, std::filesystem::path, std::greater<>> numbered;
+  /// Newest first. The best one counts only where there is no other. One whose start is damaged may
+  /// be of any fit, so it comes first, and is reported when the run resumes.
+  std::vector<Entry> checkpoints() const {
+    std::vector<Entry> found;
+    const auto add = [&](std::string_view name, std::int64_t updates) {
+      found.push_back({fit_of_checkpoint(path_ / name).value_or(last), updates, path_ / name});
+    };
     for (const auto& name : names()) {
-      if (!name.starts_with(prefix)) continue;
-      std::int64_t updates = 0;
-      const auto [end, error] =
-          std::from_chars(name.data() + prefix.size(), name.data() + name.size(), updates);
-      if (error == std::errc() && end == suffix) numbered.emplace(updates, path_ / name);
+      if (const auto updates = number_in(name, regular_prefix)) add(name, *updates);
+      else if (number_in(name, end_prefix)) add(name, last);
     }
-    std::vector<std::filesystem::path> paths;
-    paths.reserve(numbered.size());
-    for (const auto& entry : numbered) paths.push_back(entry.second);
-    if (paths.empty() && std::filesystem::exists(path_ / best_name)) {
-      paths.push_back(path_ / best_name);
-    }
-    return paths;
-  }
-
-  struct Found {
-    std::filesystem::path path;
-    State state;
-    std::vector<std::pair<std::filesystem::path, std::string>> damaged;
-  };
-
-  /// The newest checkpoint that is whole. Its path is empty where there are none at all.
-  Found newest_whole() const {
-    Found found;
-    std::string causes;
-    for (const auto& path : checkpoints()) {
-      try {
-        found.state = read_checkpoint(path);
-        found.path = path;
-        return found;
-      } catch (const Damaged& damage) {
-        found.damaged.emplace_back(path, damage.what());
-        causes += c10::str("\n  ", damage.what());
-      }
-    }
-    require(causes.empty(), "Checkpointing: every checkpoint in ", path_.string(),
-            " is damaged:", causes);
+    if (found.empty() && std::filesystem::exists(path_ / best_name)) add(best_name, 0);
+    std::ranges::sort(found, std::greater(), [](const Entry& entry) {
+      return std::tie(entry.fit, entry.updates, entry.path);
+    });
     return found;
   }
 
-  /// Removes all but the `count` newest, and never the one just `written`.
-  void keep(std::int64_t count, const std::filesystem::path& written) const {
-    for (const auto& path : checkpoints()) {
-      if (--count < 0 && path != written) std::filesystem::remove(path);
+  std::filesystem::path path_for(std::int64_t updates) const {
+    auto digits = std::to_string(updates);
+    digits.insert(0, 8 - std::min<std::size_t>(digits.size(), 8), '0');
+    return path_ / c10::str(regular_prefix, digits, suffix);
+  }
+
+  /// Before `fit` writes to `path`, which an earlier fit may have ended with.
+  void make_room(const std::filesystem::path& path, std::int64_t fit) const {
+    if (!std::filesystem::exists(path)) return;
+    std::set<std::int64_t> fits{fit, last};
+    for (const auto& entry : checkpoints()) {
+      if (fits.insert(entry.fit).second && entry.path == path) keep_as_end(entry);
     }
   }
 
-  static constexpr std::string_view best_name = "best.safetensors";
+  /// After `written`: removes all but the `newest`, and the last one of so many `earlier_fits`.
+  void prune(const std::filesystem::path& written, std::int64_t newest,
+             std::int64_t earlier_fits) const {
+    std::filesystem::remove(path_ / stop_name);
+    std::set<std::int64_t> fits{fit_of_checkpoint(written).value_or(last), last};
+    for (const auto& entry : checkpoints()) {
+      const bool is_kept_end = fits.insert(entry.fit).second && --earlier_fits >= 0;
+      if ((entry.updates != last && --newest >= 0) || entry.path == written) continue;
+      if (is_kept_end) keep_as_end(entry);
+      else std::filesystem::remove(entry.path);
+    }
+  }
+
+  /// Notes that the program went on from a fit which a callback stopped. That fit's checkpoints
+  /// were written before this was known, and the next fit has written none yet.
+  void note_final_stop(std::int64_t fit, std::int64_t batches, const std::string& reason) const {
+    if (!std::filesystem::is_directory(path_)) return;
+    write_atomically(path_ / stop_name,
+                     [&](const File& file) { file.write(stop_heading(fit, batches) + reason); });
+  }
+
+  /// The reason that was noted for that fit and moment, or none.
+  std::string final_stop(std::int64_t fit, std::int64_t batches) const {
+    if (!std::filesystem::is_regular_file(path_ / stop_name)) return {};
+    const auto bytes = open_bytes(path_ / stop_name);
+    const auto text = bytes.text(0, bytes.size), heading = stop_heading(fit, batches);
+    return text.starts_with(heading) ? text.substr(heading.size()) : "";
+  }
 
  private:
-  static constexpr std::string_view prefix = "checkpoint-";
+  static constexpr std::string_view regular_prefix = "checkpoint-";
+  static constexpr std::string_view end_prefix = "fit-";
   static constexpr std::string_view suffix = ".safetensors";
+  static constexpr std::string_view stop_name = ".stopped";
+  static constexpr auto last = std::numeric_limits<std::int64_t>::max();
+
+  static std::optional<std::int64_t> number_in(const std::string& name, std::string_view prefix) {
+    if (!name.starts_with(prefix)) return std::nullopt;
+    std::int64_t number = 0;
+    const auto [end, error] =
+        std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
+    return error == std::errc() && end == suffix ? std::optional(number) : std::nullopt;
+  }
+
+  static std::string stop_heading(std::int64_t fit, std::int64_t batches) {
+    return std::to_string(fit) + ' ' + std::to_string(batches) + '\n';
+  }
+
+  void keep_as_end(const Entry& entry) const {
+    std::filesystem::rename(entry.path,
+                            path_ / c10::str(end_prefix, std::to_string(entry.fit + 1), suffix));
+  }
 
   std::vector<std::string> names() const {
     std::vector<std::string> names;
-    for (const auto& entry : std::filesystem::directory_iterator(path_)) {
+    if (!std::filesystem::exists(path_)) return names;
+    for (const auto& entry : std::filesystem::directory_iterator(path_))
       names.push_back(entry.path().filename().string());
-    }
     return names;
   }
 

@@ -158,6 +158,7 @@ TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
   State snapshot;
   detail::outside_step(*state_, "load").on_all([&] { snapshot = detail::read_checkpoint(path); });
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
+  state_->phases.set_aside.reset();
 }
 
 }}  // namespace torchloop::v1

@@ -5,6 +5,7 @@
 #include <string>
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/io/safetensors.hpp>
+#include <torchloop/runtime/phases.hpp>
 #include <torchloop/runtime/tracked.hpp>
 #include <torchloop/runtime/updater.hpp>
 #include <unordered_set>
@@ -104,6 +105,7 @@ struct RuntimeState {
   std::vector<std::weak_ptr<Saveable>> trainers{};
   /// Loaded for trainers that do not exist yet, by their number.
   std::map<std::size_t, SavedPart> unclaimed_trainers{};
+  Phases phases{};
   /// Whether a trainer's step function is running.
   bool inside_step = false;
 };

@@ -91,7 +91,9 @@ inline State snapshot_of(RuntimeState& runtime) {
     if (auto trainer = runtime.trainers[number].lock())
       parts.emplace_back(c10::str("trainer/", number), trainer);
   }
-  return take_snapshot(parts, runtime.collectives());
+  auto snapshot = take_snapshot(parts, runtime.collectives());
+  if (runtime.phases.fits_to_save) snapshot.set("fits", *runtime.phases.fits_to_save);
+  return snapshot;
 }
 
 /// How much of a snapshot a runtime takes.

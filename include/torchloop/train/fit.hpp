@@ -2,6 +2,8 @@
 
 #include <memory>
 #include <string>
+#include <torchloop/runtime/set_aside.hpp>
+#include <torchloop/train/interruption.hpp>
 #include <torchloop/train/loop.hpp>
 #include <utility>
 
@@ -22,32 +24,40 @@ inline void check(const FitOptions& options, bool validates) {
 /// One call of `fit`, or the time from `begin` to `end`: all that comes before and after the loop.
 ///
 /// A trainer has one at a time. If it is destroyed before `end` has returned, the fit is aborted
-/// and the trainer goes back to its last update.
+/// and the trainer goes back to its last update. A fit that was aborted or interrupted has not
+/// ended: the next call goes on with it, in the same place among the program's phases.
 class Fit {
  public:
   /// The streams must outlive it.
   Fit(std::shared_ptr<TrainerState> trainer, BatchStream& train, BatchStream* valid,
       const FitOptions& options)
-      : trainer_(std::move(trainer)), loop_(*trainer_) {
+      : trainer_(std::move(trainer)), loop_(*trainer_), fit_(trainer_->fit), given_(options) {
     require(!trainer_->fitting, "fit: this trainer is already in fit, or between begin and end");
     check(options, valid != nullptr);
     MicroBatcher micro_batcher(options.micro_batch);
+    if (const auto reason = held_back_by(*trainer_, train, options, valid != nullptr)) {
+      trainer_->stopped_by() = *reason;
+      return;
+    }
+    take_weights_back(trainer_->runtime_state());
     micro_batcher.found_limit = trainer_->micro_batcher.found_limit;
     trainer_->micro_batcher = micro_batcher;
-    trainer_->fit = {
-        .options = options, .train = &train, .valid = valid, .epoch_size = train.size()};
+    fit_ = {.options = options,
+            .train = &train,
+            .valid = valid,
+            .epoch_size = train.size(),
+            .call = {trainer_->number, options.epochs.value_or(-1), options.updates.value_or(-1)}};
     if (!options.epochs && !options.updates)
-      trainer_->fit.options.epochs = trainer_->counters.position.epoch + 1;
+      fit_.options.epochs = trainer_->counters.position.epoch + 1;
     std::erase_if(trainer_->records(), [](const Record& record) { return record.provisional; });
+    trainer_->stopped_by().clear();
     trainer_->commit();
     trainer_->fitting = true;
+    stage_ = Stage::set_up;
   }
 
   ~Fit() {
-    trainer_->timer.stop();
-    if (!std::exchange(trainer_->fitting, false)) return;
-    trainer_->roll_back();
-    trainer_->callbacks.undo(&Callback::on_fit_abort, *trainer_->run);
+    if (stage_ == Stage::set_up || stage_ == Stage::training) abort();
   }
 
   Fit(const Fit&) = delete;
@@ -60,77 +70,149 @@ class Fit {
   }
 
   void begin() {
+    if (stage_ == Stage::held_back) return;
+    fit_.setting_up = true;
     trainer_->notify(&Callback::on_setup);
-    const auto& options = trainer_->fit.options;
-    const auto& counters = trainer_->counters;
-    past_limit_ = counters.epochs_begun() > options.epochs.value_or(counters.epochs_begun()) ||
-                  counters.updates > options.updates.value_or(counters.updates);
-    if (past_limit_) return;
+    fit_.setting_up = false;
+    fit_.requests.stop = fit_.replayed.value_or(fit_.requests.stop);
+    const bool other_validation = compare_validation_data();
+    if (is_past_limit() || (fit_.replayed && fit_.journal->passed_over)) return;
+
+    stage_ = Stage::training;
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
-    const bool same_data = compare_data();
+    fit_.validation_changed = trainer_->collectives().any(other_validation) && !fit_.restored;
+    const bool same_data = compare_training_data();
     trainer_->notify(&Callback::on_fit_begin);
     loop_.act_on_requests();
-    if (same_data && counters.epoch_is_complete && !loop_.stopped()) loop_.end_epoch();
+    if (same_data && trainer_->counters.epoch_is_complete && !loop_.stopped() && !fit_.replayed)
+      loop_.end_epoch();
   }
 
   /// Between `begin` and `end`, for a caller that has the batches.
   void step(AnyBatch batch) {
+    if (stage_ == Stage::held_back || fit_.replayed) return;
     const auto& position = trainer_->counters.position;
     if (position.batches == 0) trainer_->notify(&Callback::on_epoch_begin);
-    batch.info.last = position.batches + 1 == trainer_->fit.epoch_size;
+    batch.info.last = position.batches + 1 == fit_.epoch_size;
     loop_.train_batch(batch);
     end_epoch_if_full();
   }
 
   void end_epoch_if_full() {
-    if (!past_limit_ && !loop_.stopped() &&
-        trainer_->counters.position.batches >= trainer_->fit.epoch_size)
+    if (stage_ == Stage::training && !fit_.replayed && !loop_.stopped() &&
+        trainer_->counters.position.batches >= fit_.epoch_size)
       loop_.end_epoch();
   }
 
-  bool finished() const { return loop_.finished(); }
+  bool finished() const { return stage_ != Stage::training || loop_.finished(); }
 
   History end() {
+    if (stage_ == Stage::held_back || stage_ == Stage::ended) return trainer_->history;
     loop_.flush();
-    if (past_limit_) return trainer_->history;
+    if (stage_ == Stage::set_up) {
+      abort();
+      loop_.agree();
+      close(/*unfinished=*/fit_.interrupted);
+      return trainer_->history;
+    }
     // The save comes first, since a run that goes on must not see what follows.
-    trainer_->fit.requests.save = true;
+    trainer_->remember_training_data();
+    fit_.requests.save = true;
     loop_.act_on_requests();
+    record_provisionally();
+
+    // `on_fit_end` may put other weights in the models, which an unfinished fit must not go on
+    // from.
+    const bool unfinished = fit_.interrupted;
+    const auto trained = unfinished ? trainer_->runtime.snapshot_weights() : State();
+    const auto stopped_by = fit_.requests.stop;
+    trainer_->notify(&Callback::on_fit_end);
+    loop_.record_late_means(/*provisional=*/true);
+    fit_.recorded_means.reset();
+    fit_.requests.stop =
+        stopped_by;  // it is too late to stop, but not to keep later fits from starting
+    loop_.agree();
+    if (unfinished) set_weights_aside(trainer_->runtime_state(), trained);
+    close(unfinished);
+    leave();
+    return trainer_->history;
+  }
+
+ private:
+  /// A fit that has nothing to do stays at `set_up`, and so ends with `on_fit_abort`.
+  enum class Stage : std::uint8_t { held_back, set_up, training, ended };
+
+  void leave() {
+    stage_ = Stage::ended;
+    trainer_->timer.stop();
+    trainer_->fitting = fit_.setting_up = false;
+  }
+
+  void abort() {
+    leave();
+    trainer_->roll_back();
+    trainer_->callbacks.undo(&Callback::on_fit_abort, *trainer_->run);
+  }
+
+  bool is_past_limit() const {
+    const auto& counters = trainer_->counters;
+    return counters.epochs_begun() > fit_.options.epochs.value_or(counters.epochs_begun()) ||
+           counters.updates > fit_.options.updates.value_or(counters.updates);
+  }
+
+  /// Gives the history the means of an epoch that has not ended, and a validation of the last
+  /// weights.
+  void record_provisionally() {
     const auto updates = trainer_->counters.updates;
     const bool validated = std::ranges::any_of(trainer_->records(), [&](const Record& record) {
       return record.updates == updates && record.name.starts_with("valid/");
     });
     loop_.record_epoch(/*provisional=*/true);
-    if (!validated && !loop_.stopped() && updates > 0) {
-      const auto device = trainer_->replica().device;
-      const auto random = random_state(device);
-      loop_.validate(/*provisional=*/true);
-      set_random_state(device, random);
-      trainer_->fit.requests.stop.clear();  // the limit came first
-      loop_.act_on_requests();
-    }
+    if (validated || loop_.stopped() || updates == 0 || fit_.valid == nullptr) return;
+    const auto device = trainer_->replica().device;
+    const auto random = random_state(device);
+    loop_.validate(/*provisional=*/true);
+    set_random_state(device, random);
     loop_.record_late_means(/*provisional=*/true);
-    trainer_->notify(&Callback::on_fit_end);
-    loop_.record_late_means(/*provisional=*/true);
-    trainer_->fit.recorded_means.reset();
-    trainer_->fitting = false;
-    return trainer_->history;
+    fit_.requests.stop.clear();  // the limit came first
+    loop_.act_on_requests();
   }
 
- private:
+  /// Leaves what later fits need to know of this one.
+  void close(bool unfinished) {
+    auto& phases = trainer_->runtime_state().phases;
+    if (fit_.interrupted) {
+      phases.interruptions.push_back(
+          {fit_.requests.interrupt, describe_call(*trainer_, given_, fit_.valid != nullptr),
+           fit_.train->identity(), unfinished ? std::nullopt : std::optional(fit_.requests.stop)});
+    }
+    if (unfinished || fit_.journal == nullptr) return;
+    auto& journal = *fit_.journal;
+    const auto& records = trainer_->records();
+    const auto first = std::min(std::exchange(journal.first_record, std::nullopt).value_or(0),
+                                std::ssize(records));
+    journal.ended.push_back({fit_.call,
+                             trainer_->totals(),
+                             fit_.requests.stop,
+                             first,
+                             {records.begin() + first, records.end()}});
+    journal.last_data = fit_.train->identity();
+    if (!fit_.requests.stop.empty() && !fit_.replayed) phases.stopped_last = &journal;
+  }
+
+  /// Returns whether it differs from the last fit's that had any.
+  bool compare_validation_data() {
+    if (fit_.valid == nullptr) return false;
+    const auto earlier = std::exchange(trainer_->validation_data, fit_.valid->identity());
+    return trainer_->validation_data.differs_from(earlier);
+  }
+
   /// A position inside an epoch of other data means nothing in this fit's, which then starts with a
   /// whole epoch. Returns whether the position is one in this fit's data.
-  bool compare_data() {
-    auto& fit = trainer_->fit;
-    const auto& group = trainer_->collectives();
-    if (fit.valid != nullptr) {
-      const auto earlier = std::exchange(trainer_->validation_data, fit.valid->identity());
-      fit.validation_changed =
-          group.any(trainer_->validation_data.differs_from(earlier)) && !fit.restored;
-    }
-    if (trainer_->counters.position.batches > 0 &&
-        group.any(fit.train->identity().differs_from(trainer_->training_data))) {
+  bool compare_training_data() {
+    if (trainer_->counters.position.batches > 0 && !(fit_.restored && fit_.continued) &&
+        trainer_->collectives().any(fit_.train->identity().differs_from(trainer_->training_data))) {
       if (loop_.finished()) return false;
       loop_.start_epoch_afresh();
     }
@@ -140,14 +222,13 @@ class Fit {
 
   /// What must be the same on all processes.
   std::string settings() const {
-    const auto& fit = trainer_->fit;
-    const auto& options = fit.options;
+    const auto& options = fit_.options;
     auto text = c10::str("epochs ", options.epochs.value_or(-1), ", updates ",
                          options.updates.value_or(-1), " and accumulate ", options.accumulate,
                          "\nvalidate_every_updates ", options.validate_every_updates,
                          " and validation_batches ", options.validation_batches, "\nfor training ",
-                         fit.train->description(), "\nfor validation ",
-                         fit.valid != nullptr ? fit.valid->description() : "nothing", '\n');
+                         fit_.train->description(), "\nfor validation ",
+                         fit_.valid != nullptr ? fit_.valid->description() : "nothing", '\n');
     for (const auto& optimizer : trainer_->runtime_state().optimizers)
       text += optimizer->description();
     return text;
@@ -155,8 +236,9 @@ class Fit {
 
   std::shared_ptr<TrainerState> trainer_;
   Loop loop_;
-  /// Training is already past this fit's limit, so it must leave all as it is.
-  bool past_limit_ = false;
+  CurrentFit& fit_;
+  FitOptions given_;
+  Stage stage_ = Stage::held_back;
 };
 
 /// A fit whose batches the caller hands in, `epoch_steps` to an epoch.

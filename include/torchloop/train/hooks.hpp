@@ -40,7 +40,7 @@ class Callback {
   /// Last in `fit`, after the final save.
   virtual void on_fit_end(Run&) {}
   /// In place of `on_fit_end`, however far `fit` came: after an exception, or where training was
-  /// already past its limit. The last callback's runs first.
+  /// already past this fit. The last callback's runs first.
   virtual void on_fit_abort(Run&) noexcept {}
 
   /// Puts the callback's own state into a checkpoint.

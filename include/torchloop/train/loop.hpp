@@ -196,22 +196,37 @@ class Loop {
 
   /// Does what the callbacks of any process have asked for.
   void act_on_requests() {
-    auto& requests = fit_.requests;
     agree();
-    if (!requests.save) return;
-    trainer_.remember_training_data();
-    requests.abandon_save = false;
-    trainer_.notify(&Callback::before_save);
-    if (!trainer_.collectives().any(requests.abandon_save)) trainer_.notify(&Callback::on_save);
-    requests.save = false;
-    agree();
+    if (fit_.requests.save && !fit_.replayed) {
+      save();
+      agree();
+    }
+  }
+
+  /// Makes what any process asked for hold on all.
+  void agree() {
+    auto& [stop, interrupt, save_asked, abandon_save] = fit_.requests;
+    if (const auto& group = trainer_.collectives(); group.several()) {
+      const auto asked = group.all_reduce(
+          {save_asked ? 1. : 0., stop.empty() ? 0. : 1., interrupt.empty() ? 0. : 1.});
+      const auto first_reason = [&](const std::string& own) {
+        const auto reasons = group.all_gather(own);
+        return *std::ranges::find_if_not(reasons, &std::string::empty);
+      };
+      save_asked = asked[0] > 0;
+      if (asked[1] > 0) stop = first_reason(stop);
+      if (asked[2] > 0) interrupt = first_reason(interrupt);
+    }
+    fit_.interrupted = !interrupt.empty();
+    trainer_.stopped_by() = fit_.interrupted ? interrupt : stop;
   }
 
   bool stopped() const { return !trainer_.stopped_by().empty(); }
 
   bool finished() const {
     const auto& options = fit_.options;
-    return stopped() || (options.epochs && counters_.position.epoch >= *options.epochs) ||
+    return stopped() || fit_.replayed ||
+           (options.epochs && counters_.position.epoch >= *options.epochs) ||
            (options.updates && counters_.updates >= *options.updates);
   }
 
@@ -251,19 +266,17 @@ class Loop {
     act_on_requests();
   }
 
-  /// Makes what any process asked for hold on all.
-  void agree() {
-    auto& requests = fit_.requests;
-    if (const auto& group = trainer_.collectives(); group.several()) {
-      const auto asked =
-          group.all_reduce({requests.save ? 1. : 0., requests.stop.empty() ? 0. : 1.});
-      requests.save = asked[0] > 0;
-      if (asked[1] > 0) {
-        const auto reasons = group.all_gather(requests.stop);
-        requests.stop = *std::ranges::find_if_not(reasons, &std::string::empty);
-      }
+  void save() {
+    trainer_.remember_training_data();
+    fit_.requests.abandon_save = false;
+    trainer_.notify(&Callback::before_save);
+    if (!trainer_.collectives().any(fit_.requests.abandon_save)) {
+      auto& fits = trainer_.runtime_state().phases.fits_to_save;
+      const auto saved = c10::make_scope_exit([&] { fits.reset(); });
+      fits = trainer_.saved_journal();
+      trainer_.notify(&Callback::on_save);
     }
-    trainer_.stopped_by() = requests.stop;
+    fit_.requests.save = false;
   }
 
   TrainerState& trainer_;

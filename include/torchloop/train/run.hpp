@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 #include <torchloop/core/definitions.hpp>
+#include <torchloop/metrics/history.hpp>
 #include <torchloop/runtime/runtime.hpp>
-#include <torchloop/train/history.hpp>
 #include <torchloop/train/options.hpp>
 #include <torchloop/train/phase_timer.hpp>
 #include <torchloop/train/step.hpp>
@@ -59,16 +59,28 @@ class Run {
   /// The times since `start_timing`.
   Timings timings() const;
 
-  /// Ends `fit` after the current update, on every process. The first reason given becomes
-  /// `History::stopped_by`.
+  /// Finishes `fit` after the current update, on every process, and the program's next fit starts
+  /// as usual. The first reason given becomes `History::stopped_by`.
   void stop(const std::string& reason = "a callback");
+  /// Like `stop`, but leaves the fit unfinished. Later fits of the runtime then return at once with
+  /// this reason, until this one is called again with the same data and options.
+  void interrupt(const std::string& reason = "a callback");
+  /// Whether the fit is ending because of `interrupt`.
+  bool interrupted() const;
   /// Has `Checkpointing` save after the current update, once all hooks have run.
   void save();
   /// From `before_save`: this state is not to be saved.
   void abandon_save();
-  /// From `on_setup`: goes on from the newest whole checkpoint in a folder. Returns whether there
-  /// was one.
+
+  /// From `on_setup` of every fit: goes on from a checkpoint, or from the newest whole one in a
+  /// folder, if there is one. It takes effect at the fit that wrote it from `on_save`, and the fits
+  /// before that one are replayed. Returns whether the run now stands at a saved moment.
   bool resume(const std::filesystem::path& path);
+  /// After `resume`: the fits that have ended before this one, of those that resume from that path.
+  std::int64_t fits() const;
+  /// Whether this fit had ended in an earlier run of the program. It then gets the state that it
+  /// ended with, and trains and saves nothing.
+  bool replayed() const;
 
  private:
   friend detail::Access;
@@ -116,6 +128,18 @@ TORCHLOOP_INLINE Timings Run::timings() const { return state_.timer.timings(); }
 TORCHLOOP_INLINE void Run::stop(const std::string& reason) {
   auto& asked = state_.fit.requests.stop;
   if (asked.empty()) asked = reason.empty() ? "a callback" : reason;
+}
+
+TORCHLOOP_INLINE void Run::interrupt(const std::string& reason) {
+  auto& asked = state_.fit.requests.interrupt;
+  if (asked.empty()) asked = reason.empty() ? "a callback" : reason;
+}
+
+TORCHLOOP_INLINE bool Run::interrupted() const { return state_.fit.interrupted; }
+TORCHLOOP_INLINE bool Run::replayed() const { return state_.fit.replayed.has_value(); }
+
+TORCHLOOP_INLINE std::int64_t Run::fits() const {
+  return state_.fit.journal == nullptr ? 0 : std::ssize(state_.fit.journal->ended);
 }
 
 TORCHLOOP_INLINE void Run::save() { state_.fit.requests.save = true; }

@@ -64,7 +64,8 @@ class Trainer {
   }
 
   /// Trains on a `Loader`, a LibTorch data loader or any range of batches. A later call goes on
-  /// where this one ended. It returns the whole history.
+  /// where this one ended. It returns the whole history. After an interruption, only the same call
+  /// goes on, and any other returns at once.
   template <BatchRange Data>
   History fit(Data&& train, const FitOptions& options = {}) {
     auto stream = detail::stream_of<B>(train, std::is_lvalue_reference_v<Data>);
@@ -139,7 +140,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 TORCHLOOP_INLINE UntypedTrainer::UntypedTrainer(const Runtime& runtime, StepFunction step)
     : state_(std::make_shared<TrainerState>(runtime, std::move(step))) {
   state_->run = std::make_shared<Run>(Access::make<Run>(*state_));
-  state_->runtime_state().add_trainer(state_);
+  state_->number = static_cast<std::int64_t>(state_->runtime_state().add_trainer(state_));
 }
 
 TORCHLOOP_INLINE void UntypedTrainer::add(std::shared_ptr<Callback> callback) const {

@@ -3,11 +3,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <torchloop/checkpoint/saveable.hpp>
+#include <torchloop/metrics/history.hpp>
 #include <torchloop/runtime/runtime.hpp>
 #include <torchloop/train/callback_list.hpp>
-#include <torchloop/train/history.hpp>
 #include <torchloop/train/micro_batcher.hpp>
 #include <torchloop/train/phase_timer.hpp>
 
@@ -33,8 +34,9 @@ struct Counters {
 
 /// What callbacks have asked for on this process. The loop acts on it between updates.
 struct Requests {
-  /// The reason, or empty.
+  /// The reasons, or empty.
   std::string stop{};
+  std::string interrupt{};
   bool save = false;
   bool abandon_save = false;
 };
@@ -45,10 +47,23 @@ struct CurrentFit {
   BatchStream* train = nullptr;
   BatchStream* valid = nullptr;
   std::optional<std::int64_t> epoch_size{};
+  FitEntry::Call call{};
   /// The batches whose gradients wait for the next update.
   std::int64_t accumulated = 0;
+  /// Whether the processes have agreed on an interruption.
+  bool interrupted = false;
+  bool setting_up = false;
+
+  /// Null unless a callback has called `Run::resume`.
+  FitJournal* journal = nullptr;
   /// Whether a checkpoint took effect at its start.
   bool restored = false;
+  /// Whether that checkpoint was written by this very fit, and so on this data.
+  bool continued = false;
+  /// Set where this fit had ended in an earlier run: its `stopped_by`. It then trains and saves
+  /// nothing.
+  std::optional<std::string> replayed{};
+
   bool validation_changed = false;
   Requests requests{};
   /// The means of an epoch that is already in the history, while the hooks at its end may add to
@@ -89,6 +104,18 @@ struct TrainerState final : Saveable {
   void notify(CallbackList::Hook hook) {
     timer.enter(&Timings::callbacks);
     callbacks.notify(hook, *run);
+  }
+
+  FitEntry::Totals totals() const {
+    return {counters.position.epoch, counters.batches, counters.updates, counters.samples};
+  }
+
+  /// The fits that have ended, and this one as far as it has come.
+  State saved_journal() const {
+    if (fit.journal == nullptr) return {};
+    auto entries = fit.journal->ended;
+    entries.push_back({fit.call, totals()});
+    return saved_fits(entries);
   }
 
   /// The means over all processes, as records of this moment.
@@ -132,6 +159,8 @@ struct TrainerState final : Saveable {
   }
 
   Runtime runtime;
+  /// Among the runtime's trainers.
+  std::int64_t number = 0;
   StepFunction step;
   /// What the hooks are given.
   std::shared_ptr<Run> run;
@@ -144,6 +173,8 @@ struct TrainerState final : Saveable {
   History history;
   MicroBatcher micro_batcher;
   PhaseTimer timer;
+  /// The folders and files whose checkpoints it has caught up with.
+  std::set<std::filesystem::path> resumed_from;
   CurrentFit fit;
   bool fitting = false;
 

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <torchloop/checkpoint/fit_journal.hpp>
+#include <vector>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// A fit that a callback interrupted. Until it is called again, other fits do not start.
+struct Interruption {
+  std::string reason;
+  /// What tells that call from others: its trainer, options, optimizers and frozen weights.
+  std::string call;
+  DataIdentity data;
+  /// Set where the interruption came only once the fit had ended: its own `stopped_by`.
+  std::optional<std::string> ended_with;
+};
+
+/// Weights that training is to go on from, while the models hold others for the program to use.
+struct WeightsSetAside {
+  State trained;
+  /// What the models hold instead. If the program changes that, its own weights hold.
+  State shown;
+};
+
+/// What a runtime carries from one `fit` to the next, whichever trainers they belong to.
+struct Phases {
+  /// By the folder or file that their fits resume from.
+  std::map<std::filesystem::path, FitJournal> journals;
+  /// The journal whose last fit was stopped by a callback, until the next fit that resumes begins.
+  const FitJournal* stopped_last = nullptr;
+  std::vector<Interruption> interruptions;
+  std::optional<WeightsSetAside> set_aside;
+  /// During `on_save`: what a checkpoint is to say about the fits.
+  std::optional<State> fits_to_save;
+};
+
+}}}  // namespace torchloop::v1::detail
