@@ -32,27 +32,46 @@ inline std::unique_ptr<torch::optim::OptimizerParamState> new_state(
   fail("optimizer: cannot restore the state of a ", class_name(typeid(optimizer)));
 }
 
-/// A group's options but the rate, for comparing them between processes.
-inline std::vector<double> fixed_options_of(const torch::optim::OptimizerOptions& options) {
+/// Calls `visit(name, option)` on each option of one of LibTorch's optimizers but the rate. An
+/// option is a reference to a double or a bool.
+template <class Visit>
+void for_each_stock_option(torch::optim::OptimizerOptions& options, const Visit& visit) {
   namespace optim = torch::optim;
-  const auto list = [](auto... values) { return std::vector{static_cast<double>(values)...}; };
-  const auto of_adam = [&](const auto& adam) {
-    return list(std::get<0>(adam.betas()), std::get<1>(adam.betas()), adam.eps(),
-                adam.weight_decay(), adam.amsgrad());
+  const auto of_adam = [&](auto& adam) {
+    visit("beta1", std::get<0>(adam.betas()));
+    visit("beta2", std::get<1>(adam.betas()));
+    visit("eps", adam.eps());
+    visit("weight_decay", adam.weight_decay());
+    visit("amsgrad", adam.amsgrad());
   };
+  if (auto* adam = dynamic_cast<optim::AdamOptions*>(&options)) of_adam(*adam);
+  if (auto* adamw = dynamic_cast<optim::AdamWOptions*>(&options)) of_adam(*adamw);
+  if (auto* sgd = dynamic_cast<optim::SGDOptions*>(&options)) {
+    visit("momentum", sgd->momentum());
+    visit("dampening", sgd->dampening());
+    visit("weight_decay", sgd->weight_decay());
+    visit("nesterov", sgd->nesterov());
+  }
+  if (auto* rms = dynamic_cast<optim::RMSpropOptions*>(&options)) {
+    visit("alpha", rms->alpha());
+    visit("eps", rms->eps());
+    visit("weight_decay", rms->weight_decay());
+    visit("momentum", rms->momentum());
+    visit("centered", rms->centered());
+  }
+  if (auto* adagrad = dynamic_cast<optim::AdagradOptions*>(&options)) {
+    visit("lr_decay", adagrad->lr_decay());
+    visit("weight_decay", adagrad->weight_decay());
+    visit("eps", adagrad->eps());
+  }
+}
+
+/// A group's options but the rate, for comparing them between processes.
+inline std::vector<double> fixed_options_of(torch::optim::OptimizerOptions& options) {
   if (const auto* fused = dynamic_cast<const FusedOptions*>(&options)) return fused->fixed();
-  if (const auto* adam = dynamic_cast<const optim::AdamOptions*>(&options)) return of_adam(*adam);
-  if (const auto* adam = dynamic_cast<const optim::AdamWOptions*>(&options)) return of_adam(*adam);
-  if (const auto* sgd = dynamic_cast<const optim::SGDOptions*>(&options)) {
-    return list(sgd->momentum(), sgd->dampening(), sgd->weight_decay(), sgd->nesterov());
-  }
-  if (const auto* rms = dynamic_cast<const optim::RMSpropOptions*>(&options)) {
-    return list(rms->alpha(), rms->eps(), rms->weight_decay(), rms->momentum(), rms->centered());
-  }
-  if (const auto* adagrad = dynamic_cast<const optim::AdagradOptions*>(&options)) {
-    return list(adagrad->lr_decay(), adagrad->weight_decay(), adagrad->eps());
-  }
-  return {};
+  std::vector<double> values;
+  for_each_stock_option(options, [&](const char*, double value) { values.push_back(value); });
+  return values;
 }
 
 }}}  // namespace torchloop::v1::detail

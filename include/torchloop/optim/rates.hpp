@@ -17,8 +17,13 @@ struct Rates {
     notice_changes(optimizer);
     for (std::size_t i = 0; i < base.size(); ++i) {
       applied[i] = base[i] * scale * factor;
-      optimizer.param_groups()[i].options().set_lr(applied[i]);
     }
+    write_to(optimizer);
+  }
+
+  void write_to(torch::optim::Optimizer& optimizer) const {
+    for (std::size_t i = 0; i < applied.size(); ++i)
+      optimizer.param_groups()[i].options().set_lr(applied[i]);
   }
 
   /// A rate that somebody set on the optimizer itself becomes the group's base rate.
@@ -38,7 +43,9 @@ struct Rates {
     State state;
     state.set("initial", initial);
     state.set("base", base);
+    state.set("applied", applied);
     state.set("scale", scale);
+    state.set("schedule_is_from_run", schedule_is_from_run);
     return state;
   }
 
@@ -47,16 +54,28 @@ struct Rates {
     auto result = *this;
     const auto saved_initial = state.get<std::vector<double>>("initial");
     const auto saved_base = state.get<std::vector<double>>("base");
+    const auto saved_applied = state.contains("applied") ? state.get<std::vector<double>>("applied")
+                                                         : std::vector<double>();
     for (std::size_t i = 0; i < std::min({base.size(), saved_base.size(), saved_initial.size()});
          ++i) {
       result.base[i] = saved_base[i] == saved_initial[i] ? initial[i] : saved_base[i];
+      // So that a callback which reads the optimizer's own rate before the next update gets what it
+      // would have.
+      if (i < saved_applied.size() && result.base[i] == saved_base[i])
+        result.applied[i] = saved_applied[i];
     }
+    result.schedule_is_from_run =
+        state.contains("schedule_is_from_run") && state.get<bool>("schedule_is_from_run");
     result.scale = state.get<double>("scale");
     return result;
   }
 
   Schedule schedule;
+  /// Whether the schedule was set while a fit trained, and whether a resume has left it behind.
+  bool schedule_is_from_run = false, schedule_is_lost = false;
   double scale = 1;
+  /// For each group: the rate that it was made with, the one that the factors multiply, and their
+  /// last product, which the optimizer has.
   std::vector<double> initial, base, applied;
 };
 

@@ -14,6 +14,7 @@ namespace torchloop { inline namespace v1 {
 
 namespace detail {
 class Updater;
+struct RuntimeState;
 }  // namespace detail
 
 /// Options of `Optimizer::backward` and `Step::minimize`.
@@ -60,15 +61,19 @@ class Optimizer {
 
  private:
   friend detail::Access;
-  explicit Optimizer(std::shared_ptr<detail::Updater> state) : state_(std::move(state)) {}
+  Optimizer(std::shared_ptr<detail::Updater> state, std::weak_ptr<detail::RuntimeState> runtime)
+      : state_(std::move(state)), runtime_(std::move(runtime)) {}
+
   std::shared_ptr<detail::Updater> state_;
+  /// Weak, since a tracked object that the runtime owns may hold this handle.
+  std::weak_ptr<detail::RuntimeState> runtime_;
 };
 
 }}  // namespace torchloop::v1
 
 #if TORCHLOOP_DEFINITIONS
 
-#include <torchloop/runtime/updater.hpp>
+#include <torchloop/runtime/runtime_state.hpp>
 
 namespace torchloop { inline namespace v1 {
 
@@ -83,11 +88,14 @@ TORCHLOOP_INLINE void Optimizer::step() const {
   detail::require(state_->pending(), "step: optimizer \"", state_->name,
                   "\" has had no backward since its last step; call opt.backward(loss), not "
                   "loss.backward()");
+  if (const auto runtime = runtime_.lock()) runtime->note_own_update();
   state_->update();
 }
 
 TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule) const {
   state_->rates.schedule = std::move(schedule);
+  state_->rates.schedule_is_from_run = state_->replica->fits_training > 0;
+  state_->rates.schedule_is_lost = false;
 }
 
 TORCHLOOP_INLINE void Optimizer::scale_lr(double factor) const {

@@ -76,6 +76,8 @@ struct Replica {
   /// This process's fraction of the batch that `Runtime::batches` gave last. `Optimizer::backward`
   /// is not given the batch, and takes this as its default weight.
   double batch_fraction = 1;
+  /// The fits that are between `on_fit_begin` and their end.
+  int fits_training = 0;
   bool aligned = false;
   bool has_own_random = false;
 };

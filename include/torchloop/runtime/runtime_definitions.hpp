@@ -50,7 +50,7 @@ TORCHLOOP_INLINE Optimizer Runtime::optimizer(
     const std::string& name, std::shared_ptr<torch::optim::Optimizer> existing) const {
   auto updater = state_->add_optimizer(name, std::move(existing));
   detail::move_state_to_parameters(*updater->optimizer);
-  return detail::Access::make<Optimizer>(std::move(updater));
+  return detail::Access::make<Optimizer>(std::move(updater), state_);
 }
 
 TORCHLOOP_INLINE void Runtime::add_tracked(detail::Tracked tracked) const {
@@ -64,7 +64,7 @@ TORCHLOOP_INLINE std::map<std::string, std::shared_ptr<torch::nn::Module>> Runti
 TORCHLOOP_INLINE std::map<std::string, Optimizer> Runtime::optimizers() const {
   std::map<std::string, Optimizer> named;
   for (const auto& updater : state_->optimizers)
-    named.emplace(updater->name, detail::Access::make<Optimizer>(updater));
+    named.emplace(updater->name, detail::Access::make<Optimizer>(updater, state_));
   return named;
 }
 

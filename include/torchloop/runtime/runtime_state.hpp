@@ -6,6 +6,7 @@
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/io/safetensors.hpp>
 #include <torchloop/runtime/phases.hpp>
+#include <torchloop/runtime/run_changes.hpp>
 #include <torchloop/runtime/tracked.hpp>
 #include <torchloop/runtime/updater.hpp>
 #include <unordered_set>
@@ -25,6 +26,11 @@ inline void require_new_name(std::string_view operation, const std::string& name
 /// Models, optimizers and tracked objects are only ever added, each under a name of its own. A
 /// trainer is known by its number: the lowest that no living trainer had when it was made.
 struct RuntimeState {
+  RuntimeState(std::shared_ptr<Replica> given, std::string why)
+      : replica(std::move(given)), why_this_device(std::move(why)) {}
+  RuntimeState(const RuntimeState&) = delete;
+  RuntimeState& operator=(const RuntimeState&) = delete;
+
   const Collectives& collectives() const { return replica->collectives; }
 
   std::shared_ptr<Updater> add_optimizer(const std::string& name,
@@ -94,6 +100,11 @@ struct RuntimeState {
     }
   }
 
+  /// Before an update outside any fit. A loop of one's own is a run from its first update on.
+  void note_own_update() {
+    if (!changes.watching()) changes.start_watching();
+  }
+
   void discard_pending() const {
     for (const auto& optimizer : optimizers) optimizer->discard();
   }
@@ -106,6 +117,7 @@ struct RuntimeState {
   /// Loaded for trainers that do not exist yet, by their number.
   std::map<std::size_t, SavedPart> unclaimed_trainers{};
   Phases phases{};
+  RunChanges changes{*replica, optimizers};
   /// Whether a trainer's step function is running.
   bool inside_step = false;
 };

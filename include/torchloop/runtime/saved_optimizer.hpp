@@ -107,6 +107,7 @@ inline void load_optimizer(Updater& updater, const State& saved, Transaction& tr
     updater.optimizer->state() = std::move(*states);
     updater.updates = updates;
     updater.rates = rates;
+    updater.rates.write_to(*updater.optimizer);
     if (updater.loss_scale && scale.contains("scale")) updater.loss_scale->load(scale);
   });
 }

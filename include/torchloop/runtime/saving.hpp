@@ -92,6 +92,8 @@ inline State snapshot_of(RuntimeState& runtime) {
       parts.emplace_back(c10::str("trainer/", number), trainer);
   }
   auto snapshot = take_snapshot(parts, runtime.collectives());
+  snapshot.set("changed",
+               runtime.changes.saved(/*with_modes=*/runtime.phases.fits_to_save.has_value()));
   if (runtime.phases.fits_to_save) snapshot.set("fits", *runtime.phases.fits_to_save);
   return snapshot;
 }
@@ -139,6 +141,7 @@ inline void restore_runtime(RuntimeState& runtime, const State& snapshot, Take t
   }
   restore(snapshot, parts, collectives);
   runtime.unclaimed_trainers = std::move(unclaimed);
+  if (!runtime.optimizers.empty()) runtime.changes.load(snapshot.get<State>("changed"));
 }
 
 }}}  // namespace torchloop::v1::detail

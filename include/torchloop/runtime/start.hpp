@@ -40,8 +40,8 @@ inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options
                                 group.place.size > 1 ? group.connect(device) : nullptr);
   if (options.seed) at::manual_seed(*options.seed);
   return std::make_shared<RuntimeState>(
-      RuntimeState{std::make_shared<Replica>(Replica{device, options.precision, collectives}),
-                   why_chosen(options.device, device)});
+      std::make_shared<Replica>(Replica{device, options.precision, collectives}),
+      why_chosen(options.device, device));
 }
 
 inline std::string describe(const RuntimeState& runtime) {

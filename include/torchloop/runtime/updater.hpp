@@ -90,7 +90,7 @@ class Updater {
     const auto& object = *optimizer;
     text << "optimizer " << name << ": " << class_name(typeid(object)) << " at update " << updates
          << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
-    for (const auto& group : optimizer->param_groups()) {
+    for (auto& group : optimizer->param_groups()) {
       text << "optimizer " << name << ": lr " << group.options().get_lr() << " and the options "
            << c10::ArrayRef(fixed_options_of(group.options())) << '\n';
     }
@@ -178,6 +178,10 @@ class Updater {
   }
 
   void apply(const Tensors& gradients) {
+    require(!rates.schedule_is_lost, "checkpoint: optimizer \"", name,
+            "\" was given a new schedule while the run trained, and a checkpoint cannot hold a "
+            "function. "
+            "Set that schedule again in on_fit_begin, or use one schedule for the whole fit");
     rates.apply(*optimizer, updates);
     const bool recorded = capturer && gradients.front().device() == replica->device;
     auto* fused = recorded ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;

@@ -78,12 +78,12 @@ class Fit {
     const bool other_validation = compare_validation_data();
     if (is_past_limit() || (fit_.replayed && fit_.journal->passed_over)) return;
 
-    stage_ = Stage::training;
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
     fit_.validation_changed = trainer_->collectives().any(other_validation) && !fit_.restored;
     const bool same_data = compare_training_data();
     trainer_->notify(&Callback::on_fit_begin);
+    start_training();
     loop_.act_on_requests();
     if (same_data && trainer_->counters.epoch_is_complete && !loop_.stopped() && !fit_.replayed)
       loop_.end_epoch();
@@ -134,6 +134,7 @@ class Fit {
         stopped_by;  // it is too late to stop, but not to keep later fits from starting
     loop_.agree();
     if (unfinished) set_weights_aside(trainer_->runtime_state(), trained);
+    if (trainer_->replica().fits_training == 1) trainer_->runtime_state().changes.stop_watching();
     close(unfinished);
     leave();
     return trainer_->history;
@@ -143,7 +144,20 @@ class Fit {
   /// A fit that has nothing to do stays at `set_up`, and so ends with `on_fit_abort`.
   enum class Stage : std::uint8_t { held_back, set_up, training, ended };
 
+  void start_training() {
+    // Again, since `on_fit_begin` may have set things as they were when the fit first began.
+    auto& changes = trainer_->runtime_state().changes;
+    const auto lost = changes.load(fit_.restored_changes);
+    require(lost.empty(), "checkpoint: the run changed ", lost,
+            " while it trained, and that cannot be restored. "
+            "Give an optimizer all its parameters before fit, and freeze those that are to wait");
+    changes.start_watching();
+    ++trainer_->replica().fits_training;
+    stage_ = Stage::training;
+  }
+
   void leave() {
+    if (stage_ == Stage::training) --trainer_->replica().fits_training;
     stage_ = Stage::ended;
     trainer_->timer.stop();
     trainer_->fitting = fit_.setting_up = false;

@@ -132,6 +132,9 @@ class Resumption {
 
   void restore(const State& snapshot) {
     restore_runtime(trainer_.runtime_state(), snapshot, Take::everything);
+    for (const auto& updater : trainer_.runtime_state().optimizers)
+      updater->rates.schedule_is_lost = updater->rates.schedule_is_from_run;
+    fit_.restored_changes = snapshot.get<State>("changed");
     fit_.restored = true;
     journal_.passed_over = false;
   }

@@ -163,7 +163,10 @@ TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
 
 TORCHLOOP_INLINE Means UntypedTrainer::step(AnyBatch batch) {
   batch = to_device(std::move(batch), state_->replica().device);
-  if (!driven_) return Loop(*state_).train_alone(batch);
+  if (!driven_) {
+    state_->runtime_state().note_own_update();
+    return Loop(*state_).train_alone(batch);
+  }
   auto driven = std::move(driven_);  // so that an exception aborts the fit
   driven->fit().step(std::move(batch));
   driven_ = std::move(driven);

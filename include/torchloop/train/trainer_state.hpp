@@ -58,6 +58,8 @@ struct CurrentFit {
   FitJournal* journal = nullptr;
   /// Whether a checkpoint took effect at its start.
   bool restored = false;
+  /// The settings which that checkpoint's run had changed.
+  State restored_changes{};
   /// Whether that checkpoint was written by this very fit, and so on this data.
   bool continued = false;
   /// Set where this fit had ended in an earlier run: its `stopped_by`. It then trains and saves
