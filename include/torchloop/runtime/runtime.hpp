@@ -161,7 +161,8 @@ class Runtime {
   void save(const std::filesystem::path& path) const;
 
   /// Restores every model, optimizer and tracked object that this runtime has by now, or fails
-  /// with nothing changed. Other parts of the checkpoint are left aside.
+  /// with nothing changed. Other parts of the checkpoint are left aside. Trainers get their
+  /// progress, also those made later, unless the runtime has no optimizer yet.
   void load(const std::filesystem::path& path) const;
 
  private:

@@ -102,6 +102,7 @@ struct RuntimeState {
 
   /// Before an update outside any fit. A loop of one's own is a run from its first update on.
   void note_own_update() {
+    callbacks_for_evaluation.clear();
     if (!changes.watching()) changes.start_watching();
   }
 
@@ -116,6 +117,9 @@ struct RuntimeState {
   std::vector<std::weak_ptr<Saveable>> trainers{};
   /// Loaded for trainers that do not exist yet, by their number.
   std::map<std::size_t, SavedPart> unclaimed_trainers{};
+  /// From a load of the models alone, until training begins: what each trainer's callbacks had, so
+  /// that `evaluate` uses a saved weight average.
+  std::map<std::size_t, State> callbacks_for_evaluation{};
   Phases phases{};
   RunChanges changes{*replica, optimizers};
   /// Whether a trainer's step function is running.

@@ -132,16 +132,22 @@ inline void restore_runtime(RuntimeState& runtime, const State& snapshot, Take t
   collectives.on_all([&] { require_parts(runtime, snapshot, take); });
   auto parts = saveables_of(runtime);
   std::map<std::size_t, SavedPart> unclaimed;
+  // Progress belongs with the optimizers that made it. Without them, a trainer starts from nothing.
+  const bool models_alone = runtime.optimizers.empty() && snapshot.contains("optimizer");
+  std::map<std::size_t, State> callbacks_for_evaluation;
   for (const auto& name : names_below(snapshot, "trainer")) {
     const std::size_t number = std::stoul(name);
+    const auto key = "trainer/" + name;
     const auto trainer =
         number < runtime.trainers.size() ? runtime.trainers[number].lock() : nullptr;
-    if (trainer) parts.emplace_back("trainer/" + name, trainer);
-    else unclaimed[number] = saved_part(snapshot, "trainer/" + name, collectives);
+    if (models_alone) callbacks_for_evaluation[number] = snapshot.get<State>(key + "/callbacks");
+    else if (trainer) parts.emplace_back(key, trainer);
+    else unclaimed[number] = saved_part(snapshot, key, collectives);
   }
   restore(snapshot, parts, collectives);
   runtime.unclaimed_trainers = std::move(unclaimed);
-  if (!runtime.optimizers.empty()) runtime.changes.load(snapshot.get<State>("changed"));
+  runtime.callbacks_for_evaluation = std::move(callbacks_for_evaluation);
+  if (!models_alone) runtime.changes.load(snapshot.get<State>("changed"));
 }
 
 }}}  // namespace torchloop::v1::detail

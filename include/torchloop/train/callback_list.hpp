@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <memory>
 #include <string>
 #include <torchloop/optim/kinds.hpp>
@@ -61,6 +62,23 @@ class CallbackList {
   void load(State state) {
     loaded_ = std::move(state);
     for (const auto& entry : list_) load(entry);
+  }
+
+  /// Runs `work` with the callbacks in a saved state, and then gives them their own back.
+  void with_state(const State& state, const std::function<void()>& work) {
+    const auto own = host_copy(saved());
+    const auto give_back = [&] {
+      load(own);
+      forget_loaded();
+    };
+    try {
+      load(state);
+      work();
+    } catch (...) {
+      give_back();
+      throw;
+    }
+    give_back();
   }
 
   /// No callback added from now on is one that the loaded checkpoint knew.

@@ -40,6 +40,7 @@ class Fit {
       return;
     }
     take_weights_back(trainer_->runtime_state());
+    trainer_->runtime_state().callbacks_for_evaluation.clear();
     micro_batcher.found_limit = trainer_->micro_batcher.found_limit;
     trainer_->micro_batcher = micro_batcher;
     fit_ = {.options = options,

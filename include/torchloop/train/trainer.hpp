@@ -155,9 +155,15 @@ TORCHLOOP_INLINE History UntypedTrainer::fit(BatchStream& train, BatchStream* va
 TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
                                                   const EvaluateOptions& options) const {
   History result;
-  Loop(*state_).evaluate(data, options, [&](const Means& means) {
-    Access::state(result).list = state_->records_of(means);
-  });
+  const auto run = [&] {
+    Loop(*state_).evaluate(data, options, [&](const Means& means) {
+      Access::state(result).list = state_->records_of(means);
+    });
+  };
+  const auto& loaded = state_->runtime_state().callbacks_for_evaluation;
+  const auto own = loaded.find(static_cast<std::size_t>(state_->number));
+  if (own == loaded.end()) run();
+  else state_->callbacks.with_state(own->second, run);
   return result;
 }
 
