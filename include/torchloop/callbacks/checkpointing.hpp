@@ -26,7 +26,8 @@ struct CheckpointingOptions {
   /// Goes on from the newest whole checkpoint, if there is one. Without this, a folder that holds
   /// checkpoints is a failure.
   bool resume = false;
-  /// The full name of a metric, whose best moment is kept as `best.safetensors`.
+  /// The full name of a metric, whose best moment is kept as `best.safetensors`. Loading that
+  /// gives the weights that earned the value, also under `WeightAverage`.
   std::string best{};
   /// Which way that metric should go.
   Goal goal = Goal::automatic;
@@ -73,18 +74,32 @@ class Checkpointing : public MetricWatcher {
 
   static Moment moment_of(const Run& run) { return {run.epochs(), run.batches(), run.updates()}; }
 
+  /// A best value whose checkpoint is still to be written.
+  struct Best {
+    /// Those that were validated. `WeightAverage` puts others in the models afterwards.
+    State weights;
+    bool provisional;
+  };
+
   void on_value(Run& run, bool improved) override {
-    improved_ = improved;
-    if (improved) run.save();
+    if (improved) ask_to_save_best(run, /*provisional=*/false);
   }
 
-  void on_provisional_value(Run& run, bool improved) override { on_value(run, improved); }
+  void on_provisional_value(Run& run, bool improved) override {
+    if (improved) ask_to_save_best(run, /*provisional=*/true);
+  }
+
+  void ask_to_save_best(Run& run, bool provisional) {
+    const bool validated = !options_.best.starts_with("train/") && run.runtime().rank() == 0;
+    new_best_ = {validated ? run.runtime().snapshot_weights() : State(), provisional};
+    run.save();
+  }
 
   CheckpointingOptions options_;
   std::shared_ptr<detail::File> lock_;  // on rank 0, during fit
   std::optional<Moment> saved_at_ = Moment{};
   bool started_ = false;
-  bool improved_ = false;
+  std::optional<Best> new_best_;
 };
 
 }}  // namespace torchloop::v1
@@ -106,19 +121,24 @@ TORCHLOOP_INLINE void Checkpointing::on_setup(Run& run) {
   });
   if (run.resume(options_.directory)) saved_at_ = moment_of(run);
   started_ = true;
-  improved_ = false;
+  new_best_.reset();
 }
 
 TORCHLOOP_INLINE void Checkpointing::on_save(Run& run) {
-  using detail::CheckpointFolder;
+  const detail::CheckpointFolder folder(options_.directory);
   // The best one goes first: a run that is killed between the two files then resumes from before
   // this moment, and writes both again.
-  if (std::exchange(improved_, false))
-    run.runtime().save(options_.directory / CheckpointFolder::best_name);
+  if (const auto best = std::exchange(new_best_, std::nullopt)) {
+    run.runtime().on_rank_zero(
+        [&] { best->provisional ? folder.set_best_aside() : folder.take_best_back(); });
+    run.runtime().save(options_.directory / detail::CheckpointFolder::best_name, {best->weights});
+  }
   if (saved_at_ == moment_of(run)) return;
-  const CheckpointFolder folder(options_.directory);
   const auto path = folder.path_for(run.updates());
-  run.runtime().on_rank_zero([&] { folder.make_room(path, run.fits()); });
+  run.runtime().on_rank_zero([&] {
+    folder.take_best_back();
+    folder.make_room(path, run.fits());
+  });
   run.runtime().save(path);
   run.runtime().on_rank_zero([&] { folder.prune(path, options_.keep, options_.keep_fits); });
   saved_at_ = moment_of(run);

@@ -90,6 +90,20 @@ class CheckpointFolder {
     }
   }
 
+  /// Before a provisional value's checkpoint becomes the best one.
+  void set_best_aside() const {
+    if (std::filesystem::exists(path_ / best_name) &&
+        !std::filesystem::exists(path_ / aside_name)) {
+      std::filesystem::rename(path_ / best_name, path_ / aside_name);
+    }
+  }
+
+  /// Once training has gone on, and that provisional value is gone from the history.
+  void take_best_back() const {
+    if (std::filesystem::exists(path_ / aside_name))
+      std::filesystem::rename(path_ / aside_name, path_ / best_name);
+  }
+
   /// Notes that the program went on from a fit which a callback stopped. That fit's checkpoints
   /// were written before this was known, and the next fit has written none yet.
   void note_final_stop(std::int64_t fit, std::int64_t batches, const std::string& reason) const {
@@ -110,6 +124,7 @@ class CheckpointFolder {
   static constexpr std::string_view regular_prefix = "checkpoint-";
   static constexpr std::string_view end_prefix = "fit-";
   static constexpr std::string_view suffix = ".safetensors";
+  static constexpr std::string_view aside_name = "best-before-last.safetensors";
   static constexpr std::string_view stop_name = ".stopped";
   static constexpr auto last = std::numeric_limits<std::int64_t>::max();
 

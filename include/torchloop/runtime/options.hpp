@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <torchloop/core/state.hpp>
 #include <torchloop/device/devices.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/distributed/group.hpp>
@@ -19,6 +20,14 @@ struct RuntimeOptions {
   std::optional<std::uint64_t> seed{};
   /// The processes that train together: `join()` or `alone()`.
   std::optional<Group> group{};
+};
+
+/// Options of `Runtime::save`.
+struct SaveOptions {
+  /// From `Runtime::snapshot_weights`: weights that `Runtime::load` is to put in the models, such
+  /// as those that a validation saw. The models' own are saved too, and training goes on from
+  /// those.
+  State weights{};
 };
 
 }}  // namespace torchloop::v1

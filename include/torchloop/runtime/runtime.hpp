@@ -158,7 +158,7 @@ class Runtime {
   }
 
   /// Writes all state to one checkpoint, atomically.
-  void save(const std::filesystem::path& path) const;
+  void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
 
   /// Restores every model, optimizer and tracked object that this runtime has by now, or fails
   /// with nothing changed. Other parts of the checkpoint are left aside. Trainers get their

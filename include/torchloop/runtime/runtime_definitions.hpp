@@ -6,6 +6,7 @@
 #include <torchloop/device/placement.hpp>
 #include <torchloop/runtime/own_loop_pass.hpp>
 #include <torchloop/runtime/saving.hpp>
+#include <torchloop/runtime/set_aside.hpp>
 #include <torchloop/runtime/start.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -148,10 +149,14 @@ TORCHLOOP_INLINE void Runtime::on_rank_zero(const std::function<void()>& work) c
   detail::outside_step(*state_, "on_rank_zero").on_rank_zero(work);
 }
 
-TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path) const {
+TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path,
+                                    const SaveOptions& options) const {
   const auto& collectives = detail::outside_step(*state_, "save");
-  const auto snapshot = detail::snapshot_of(*state_);
-  collectives.on_rank_zero([&] { detail::write_checkpoint(path, snapshot).commit(); });
+  auto snapshot = detail::snapshot_of(*state_);
+  collectives.on_rank_zero([&] {
+    detail::show_other_weights(snapshot, *state_->replica, options.weights);
+    detail::write_checkpoint(path, snapshot).commit();
+  });
 }
 
 TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
@@ -159,6 +164,8 @@ TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
   detail::outside_step(*state_, "load").on_all([&] { snapshot = detail::read_checkpoint(path); });
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
   state_->phases.set_aside.reset();
+  if (!state_->optimizers.empty())
+    detail::set_weights_aside(*state_, snapshot.get<State>("trained"));
 }
 
 }}  // namespace torchloop::v1

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <string>
 #include <torchloop/io/stored.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
 
@@ -8,6 +10,25 @@ namespace torchloop { inline namespace v1 { namespace detail {
 inline bool same_bits(const torch::Tensor& a, const torch::Tensor& b) {
   return a.sizes() == b.sizes() && a.dtype() == b.dtype() &&
          bytes_of(as_stored(a)) == bytes_of(as_stored(b));
+}
+
+/// Puts `shown` in the place of a snapshot's weights, and keeps those that differ under "trained".
+inline void show_other_weights(State& snapshot, const Replica& replica, const State& shown) {
+  if (shown.tensors().empty()) return;
+  std::map<std::string, torch::Tensor>
+      replacements;  // by identity, as two models may share a weight
+  for (const auto& [name, tensor] : replica.weights()) {
+    if (!shown.contains(name) || same_bits(tensor, shown.get(name))) continue;
+    require(shown.get(name).sizes() == tensor.sizes(), "save: the given ", name, " has shape ",
+            shown.get(name).sizes(), " where the model has ", tensor.sizes());
+    snapshot.set("trained/" + name, tensor);
+    replacements[identity_of(tensor)] = shown.get(name);
+  }
+  const auto models = snapshot.get<State>("model");
+  for (const auto& [name, tensor] : models.tensors()) {
+    if (const auto found = replacements.find(identity_of(tensor)); found != replacements.end())
+      snapshot.set("model/" + name, found->second);
+  }
 }
 
 /// Has the next fit go on from `trained`, where those differ from what the models hold now.

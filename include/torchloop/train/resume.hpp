@@ -132,6 +132,7 @@ class Resumption {
 
   void restore(const State& snapshot) {
     restore_runtime(trainer_.runtime_state(), snapshot, Take::everything);
+    trainer_.runtime.restore_weights(snapshot.get<State>("trained"));
     for (const auto& updater : trainer_.runtime_state().optimizers)
       updater->rates.schedule_is_lost = updater->rates.schedule_is_from_run;
     fit_.restored_changes = snapshot.get<State>("changed");
