@@ -11,7 +11,8 @@ namespace torchloop { inline namespace v1 { namespace detail {
 struct SavedPart {
   /// What was the same on every process.
   State shared{};
-  /// What the process of this rank had. A rank that the saved run lacked gets another's.
+  /// What the process of this rank had. A rank that the saved run lacked gets another's. The
+  /// partial sums in it are those of `inherited`.
   State own{};
   /// The `own` states that fall to this process when each goes to exactly one, as partial sums
   /// must.

@@ -5,6 +5,7 @@
 #include <string>
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/core/number.hpp>
+#include <torchloop/core/partial_sums.hpp>
 #include <torchloop/distributed/collectives.hpp>
 #include <vector>
 
@@ -55,6 +56,7 @@ inline SavedPart saved_part(const State& snapshot, const std::string& key,
                  .new_rank = collectives.rank() >= ranks};
   for (auto rank = collectives.rank(); rank < ranks; rank += collectives.size())
     part.inherited.push_back(of_rank(rank));
+  if (ranks != collectives.size()) part.own = with_partial_sums_of(part.own, part.inherited);
   return part;
 }
 

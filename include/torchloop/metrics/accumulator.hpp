@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 #include <torchloop/core/access.hpp>
+#include <torchloop/core/partial_sums.hpp>
 #include <torchloop/metrics/sum.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -16,35 +17,45 @@ class Accumulator {
   template <class... Values>
     requires(sizeof...(Values) == N)
   void add(const Values&... values) {
-    auto sums = state_;  // so that a bad value changes none of them
+    auto sums = state_.sums;  // so that a bad value changes none of them
     std::size_t index = 0;
     (sums[index++].add(values), ...);
-    state_ = std::move(sums);
+    state_ = {std::move(sums)};
   }
 
   /// Reads a sum, which waits for the device that holds it.
   double operator[](std::size_t index) const {
     detail::require(index < N, "Accumulator: index ", index, " is past its ", N, " sums");
-    return state_[index].read();
+    return state_.sums[index].read();
   }
 
   /// Sets all sums to 0.
   void reset() { state_ = {}; }
 
-  /// Saves the sums, for `Runtime::track`.
+  /// Saves the sums, for `Runtime::track`. On another number of processes they resume to the same
+  /// total.
   void save(State& state) const {
-    for (std::size_t i = 0; i < N; ++i) state.set(std::to_string(i), state_[i].saved());
+    for (std::size_t i = 0; i < N; ++i) {
+      state.set(std::to_string(i), state_.sums[i].saved());
+      if (!state_.of_all_processes) detail::mark_partial_sum(state, std::to_string(i));
+    }
   }
 
   /// Loads what `save` saved.
   void load(const State& state) {
     reset();
-    for (std::size_t i = 0; i < N; ++i) state_[i].add_saved(state.get<State>(std::to_string(i)));
+    for (std::size_t i = 0; i < N; ++i)
+      state_.sums[i].add_saved(state.get<State>(std::to_string(i)));
+    state_.of_all_processes = !detail::is_partial_sum(state, "0");
   }
 
  private:
   friend detail::Access;
-  std::array<detail::Sum, N> state_;
+  struct Sums {
+    std::array<detail::Sum, N> sums{};
+    /// From `Runtime::sum` until the next `add`.
+    bool of_all_processes = false;
+  } state_;
 };
 
 }}  // namespace torchloop::v1

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <torchloop/core/access.hpp>
-#include <torchloop/core/state.hpp>
+#include <torchloop/core/partial_sums.hpp>
 #include <torchloop/metrics/functions.hpp>
 #include <torchloop/metrics/targets.hpp>
 
@@ -15,25 +15,26 @@ class ConfusionMatrix {
   explicit ConfusionMatrix(std::int64_t classes) {
     detail::require(classes >= 2 && classes <= 32768,
                     "ConfusionMatrix: classes must be from 2 to 32768, got ", classes);
-    state_ = at::zeros({classes, classes}, torch::kLong);
+    state_.counts = at::zeros({classes, classes}, torch::kLong);
   }
 
   /// Adds scores [N, C, ...] against class indices. A target that is no class is not counted.
   void add(const torch::Tensor& output, const torch::Tensor& target) {
-    const auto classes = state_.size(0);
+    const auto classes = state_.counts.size(0);
     const auto truth = detail::true_classes("ConfusionMatrix", output, target).flatten();
     detail::require(output.size(1) == classes, "ConfusionMatrix: made for ", classes,
                     " classes, got an output of shape ", output.sizes());
     const auto known = truth.clamp(0, classes - 1);
     const auto cells = known * classes + output.argmax(1).flatten();
-    state_ = state_.to(output.device())
-                 .flatten()
-                 .index_add(0, cells, (known == truth).to(torch::kLong))
-                 .view({classes, classes});
+    state_.counts = state_.counts.to(output.device())
+                        .flatten()
+                        .index_add(0, cells, (known == truth).to(torch::kLong))
+                        .view({classes, classes});
+    state_.of_all_processes = false;
   }
 
   /// On the CPU: a row for each true class, a column for each predicted one.
-  torch::Tensor counts() const { return detail::host_copy(state_); }
+  torch::Tensor counts() const { return detail::host_copy(state_.counts); }
 
   /// For each class, the share of its predictions that were right; 0 where there were none.
   torch::Tensor precision() const { return hits_over(1, 0); }
@@ -43,17 +44,21 @@ class ConfusionMatrix {
   torch::Tensor f1() const { return hits_over(0.5, 0.5); }
 
   /// Sets all counts to 0.
-  void reset() { state_ = at::zeros_like(state_); }
+  void reset() { state_ = {at::zeros_like(state_.counts)}; }
 
   /// Saves the counts, for `Runtime::track`.
-  void save(State& state) const { state.set("counts", state_); }
+  void save(State& state) const {
+    state.set("counts", state_.counts);
+    if (!state_.of_all_processes) detail::mark_partial_sum(state, "counts");
+  }
+
   /// Loads what `save` saved.
   void load(const State& state) {
     const auto saved = state.get("counts");
-    detail::require(saved.sizes() == state_.sizes(),
+    detail::require(saved.sizes() == state_.counts.sizes(),
                     "ConfusionMatrix: cannot load counts of shape ", saved.sizes(), " into ",
-                    state_.sizes());
-    state_ = saved;
+                    state_.counts.sizes());
+    state_ = {saved, !detail::is_partial_sum(state, "counts")};
   }
 
  private:
@@ -64,7 +69,11 @@ class ConfusionMatrix {
     return (cells.diagonal() / (cells.sum(0) * predicted + cells.sum(1) * actual)).nan_to_num(0);
   }
 
-  torch::Tensor state_;
+  struct Counts {
+    torch::Tensor counts;
+    /// From `Runtime::sum` until the next `add`.
+    bool of_all_processes = false;
+  } state_;
 };
 
 }}  // namespace torchloop::v1

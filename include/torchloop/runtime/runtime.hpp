@@ -130,7 +130,9 @@ class Runtime {
   /// Replaces the sums by those over all processes.
   template <std::size_t N>
   Accumulator<N>& sum(Accumulator<N>& totals) const {
-    for (auto& total : detail::Access::state(totals)) sum_in_place(total);
+    auto& state = detail::Access::state(totals);
+    for (auto& total : state.sums) sum_in_place(total);
+    state.of_all_processes = true;
     return totals;
   }
 

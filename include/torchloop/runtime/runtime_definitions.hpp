@@ -133,7 +133,8 @@ TORCHLOOP_INLINE void Runtime::sum_in_place(detail::Sum& total) const {
 }
 
 TORCHLOOP_INLINE ConfusionMatrix& Runtime::sum(ConfusionMatrix& matrix) const {
-  if (size() > 1) detail::Access::state(matrix) = sum(matrix.counts());
+  auto& state = detail::Access::state(matrix);
+  state = {size() > 1 ? sum(matrix.counts()) : state.counts, /*of_all_processes=*/true};
   return matrix;
 }
 

@@ -141,7 +141,9 @@ struct TrainerState final : Saveable {
     shared.set("updates", counters.updates);
     shared.set("epoch_is_complete", counters.epoch_is_complete);
     shared.set("history", Access::state(history).saved());
-    shared.set("callbacks", callbacks.saved());
+    const auto of_callbacks = callbacks.saved();
+    shared.set("callbacks", of_callbacks);
+    own.set("callbacks", partial_sums_in(of_callbacks));
     own.set("samples", counters.samples);
     own.set("epoch_batches", counters.position.batches);
     own.set("epoch_samples", counters.position.samples);
@@ -201,7 +203,9 @@ struct TrainerState final : Saveable {
     commit();
     Access::state(history) = Records::loaded(shared.get<State>("history"));
     micro_batcher.found_limit = count(own, "micro_batch");
-    callbacks.load(shared.get<State>("callbacks"));
+    auto with_own_sums = shared;
+    with_own_sums.set("callbacks", own.get<State>("callbacks"));
+    callbacks.load(with_own_sums.get<State>("callbacks"));
   }
 };
 
