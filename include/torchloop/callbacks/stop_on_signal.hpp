@@ -1,7 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <torchloop/core/platform.hpp>
+#include <torchloop/core/signals.hpp>
 #include <torchloop/train/callback.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -24,7 +24,7 @@ class StopOnSignal : public Callback {
 
  private:
   void check(Run& run) const {
-    if (trap_ && detail::SignalTrap::caught()) run.interrupt("StopOnSignal");
+    if (trap_ && trap_->caught()) run.interrupt("StopOnSignal");
   }
 
   std::shared_ptr<detail::SignalTrap> trap_;

@@ -5,10 +5,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <array>
-#include <atomic>
 #include <cerrno>
-#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -24,7 +21,7 @@
 #include <nmmintrin.h>
 #endif
 
-// Every call to the operating system or the processor is in this file.
+// Every call to the operating system or the processor is in this file, or in signals.hpp.
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -94,39 +91,6 @@ class File {
 };
 
 inline int process_id() { return ::getpid(); }
-
-/// While it lives, SIGINT, SIGTERM and SIGUSR1 only set a flag. A second SIGINT ends the process.
-class SignalTrap {
- public:
-  SignalTrap() {
-    caught_ = interrupted_ = false;
-    struct sigaction action{};
-    action.sa_handler = &handle;
-    action.sa_flags = SA_RESTART;
-    for (std::size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &action, &earlier_[i]);
-  }
-  ~SignalTrap() {
-    for (std::size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &earlier_[i], nullptr);
-  }
-  SignalTrap(const SignalTrap&) = delete;
-  SignalTrap& operator=(const SignalTrap&) = delete;
-
-  static bool caught() { return caught_; }
-
- private:
-  static void handle(int number) {
-    caught_ = true;
-    if (number == SIGINT && interrupted_.exchange(true)) {
-      static_cast<void>(std::signal(SIGINT, SIG_DFL));
-      static_cast<void>(std::raise(SIGINT));
-    }
-  }
-
-  static constexpr std::array signals{SIGINT, SIGTERM, SIGUSR1};
-  static inline std::atomic<bool> caught_;
-  static inline std::atomic<bool> interrupted_;
-  std::array<struct sigaction, signals.size()> earlier_{};
-};
 
 #ifdef __x86_64__
 /// Takes all whole eight-byte words off `bytes`, with the CRC-32C instruction of SSE 4.2.
