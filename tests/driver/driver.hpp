@@ -33,6 +33,7 @@ using Commands = std::map<std::string, std::function<void(const Arguments&)>>;
 Commands file_commands();
 Commands run_commands();
 Commands group_commands();
+Commands program_commands();
 
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);

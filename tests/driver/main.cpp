@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
     auto commands = driver::file_commands();
     commands.merge(driver::run_commands());
     commands.merge(driver::group_commands());
+    commands.merge(driver::program_commands());
     commands.at(words.at(0))(arguments);
     return 0;
   } catch (const std::exception& error) {

@@ -7,8 +7,8 @@
 namespace torchloop { inline namespace v1 {
 
 /// During `fit`, SIGINT, SIGTERM and SIGUSR1 finish the update, save, and return from `fit`.
-/// They interrupt it, so that later fits do not start. A second SIGINT ends the process. The
-/// earlier handlers come back afterwards.
+/// They interrupt it, so that later fits do not start. A second SIGINT ends the process. SIGPIPE
+/// counts too, unless the program handles it. The earlier handlers come back afterwards.
 class StopOnSignal : public Callback {
  public:
   void on_setup(Run&) override { trap_ = std::make_shared<detail::SignalTrap>(); }

@@ -25,6 +25,8 @@ struct FitEntry {
 
   Call call{};
   Totals totals{};
+  /// The limit on epochs that a call with no limits was given.
+  std::int64_t default_epochs = -1;
   std::string stopped_by{};
   /// The length of the history before it, and the records that it added.
   std::int64_t first_record = 0;
@@ -56,6 +58,7 @@ auto numbers_of(Entry& entry) {
   return std::array{std::pair{"trainer", &entry.call.trainer},
                     std::pair{"epoch_limit", &entry.call.epochs},
                     std::pair{"update_limit", &entry.call.updates},
+                    std::pair{"default_epochs", &entry.default_epochs},
                     std::pair{"epochs", &entry.totals.epochs},
                     std::pair{"batches", &entry.totals.batches},
                     std::pair{"updates", &entry.totals.updates},

@@ -207,11 +207,10 @@ class Fit {
     const auto& records = trainer_->records();
     const auto first = std::min(std::exchange(journal.first_record, std::nullopt).value_or(0),
                                 std::ssize(records));
-    journal.ended.push_back({fit_.call,
-                             trainer_->totals(),
-                             fit_.requests.stop,
-                             first,
-                             {records.begin() + first, records.end()}});
+    auto& entry = journal.ended.emplace_back(trainer_->entry());
+    entry.stopped_by = fit_.requests.stop;
+    entry.first_record = first;
+    entry.records.assign(records.begin() + first, records.end());
     journal.last_data = fit_.train->identity();
     if (!fit_.requests.stop.empty() && !fit_.replayed) phases.stopped_last = &journal;
   }

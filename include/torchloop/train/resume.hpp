@@ -34,6 +34,9 @@ class Resumption {
       return take_over_from(saved.back());
     }
     const auto number = match(saved);
+    // The counts from which a later fit takes its default limit may be others in this run.
+    if (number > 0 && saved[number].call == fit_.call && saved[number].default_epochs >= 0)
+      fit_.options.epochs = saved[number].default_epochs;
     if (number + 1 == saved.size()) go_on(saved.back(), number);
     else replay(saved[number], number);
     journal_.ended.assign(saved.begin(), saved.begin() + static_cast<std::ptrdiff_t>(number));

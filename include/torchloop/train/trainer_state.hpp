@@ -112,11 +112,17 @@ struct TrainerState final : Saveable {
     return {counters.position.epoch, counters.batches, counters.updates, counters.samples};
   }
 
+  /// The current fit, as far as it has come.
+  FitEntry entry() const {
+    const bool no_limits = fit.call.epochs < 0 && fit.call.updates < 0;
+    return {fit.call, totals(), no_limits ? fit.options.epochs.value_or(-1) : -1};
+  }
+
   /// The fits that have ended, and this one as far as it has come.
   State saved_journal() const {
     if (fit.journal == nullptr) return {};
     auto entries = fit.journal->ended;
-    entries.push_back({fit.call, totals()});
+    entries.push_back(entry());
     return saved_fits(entries);
   }
 
