@@ -63,6 +63,8 @@ class MetricWatcher : public Callback {
   std::int64_t waited_ = 0;
   /// The epoch and the updates of the last value that counted.
   std::pair<std::int64_t, std::int64_t> counted_{-1, -1};
+  /// Whether any fit has had validation data.
+  bool had_validation_ = false;
   bool warned_ = false;
 };
 
@@ -85,9 +87,9 @@ TORCHLOOP_INLINE MetricWatcher::MetricWatcher(std::string owner, std::string met
 }
 
 TORCHLOOP_INLINE void MetricWatcher::on_fit_begin(Run& run) {
+  had_validation_ = had_validation_ || run.validates();
   if (watches_validation() && run.validation_changed()) restart_watching();
-  if (idle(run) && std::ranges::count(run.history().records(), metric_, &Record::name) > 0)
-    report_missing(run);
+  if (idle(run) && had_validation_) report_missing(run);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::on_validation_end(Run& run) {
@@ -106,12 +108,14 @@ TORCHLOOP_INLINE void MetricWatcher::after_epoch(Run& run) {
 TORCHLOOP_INLINE void MetricWatcher::save(State& state) const {
   state.set("metric", metric_);
   state.set("maximize", maximize_);
+  state.set("had_validation", had_validation_);
   state.set("best", best_);
   state.set("waited", waited_);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
   restart_watching();
+  had_validation_ = state.contains("had_validation") && state.get<bool>("had_validation");
   // Format 1 does not say what was watched.
   if (state.contains("metric") &&
       (state.get<std::string>("metric") != metric_ || state.get<bool>("maximize") != maximize_))
@@ -150,7 +154,8 @@ TORCHLOOP_INLINE bool MetricWatcher::look(Run& run) {
 
 TORCHLOOP_INLINE void MetricWatcher::report_missing(const Run& run) {
   if (metric_.empty() || warned_) return;
-  run.history().last(metric_);  // a name that has never had a value is a failure
+  // A name that has never had a value is a failure, unless all that it had were provisional.
+  if (!idle(run) || !had_validation_) run.history().last(metric_);
   warned_ = true;
   if (run.runtime().rank() == 0)
     TORCH_WARN(owner_, ": there is no new \"", metric_,
