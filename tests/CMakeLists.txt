@@ -22,11 +22,22 @@ add_library(test_support OBJECT support/main.cpp support/simulated.cpp)
 set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
 torchloop_program(test_support Catch2::Catch2)
 
+# A built-in callback as a user's own: under another name, outside the namespace, on public headers.
+set(average_header ${PROJECT_SOURCE_DIR}/include/torchloop/callbacks/weight_average.hpp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${average_header})
+file(READ ${average_header} average)
+string(REPLACE WeightAverage OwnAverage average "${average}")
+string(REGEX REPLACE "<torchloop/[a-z_/]+.hpp>" "<torchloop/torchloop.hpp>" average "${average}")
+string(REPLACE "namespace torchloop { inline namespace v1 {"
+       "namespace user { inline namespace code { using namespace torchloop;" average "${average}")
+file(CONFIGURE OUTPUT own_average.hpp CONTENT "${average}" @ONLY)
+
 # Each translation unit costs half a minute before its first line, so the files share two.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 torchloop_program(unit_tests test_support benchmark_cases example_idx Catch2::Catch2)
+target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # A process for each file and not for each case, since LibTorch takes a second to load.
 foreach(source IN LISTS unit_sources)
   cmake_path(GET source STEM name)

@@ -138,6 +138,21 @@ void cases(const Arguments& arguments) {
       {.batch_size = 2});
   results["accuracy"] = trainer.fit(train, valid).last("valid/accuracy");
   for (const auto& [scores, classes] : rt.batches(valid)) matrix.add(scores, classes);
+  const auto told = torch::full({3}, rank + 5, torch::kHalf);
+  rt.broadcast(told, 1);
+  results["collectives"] = {
+      rt.sum(static_cast<double>(rank) + 0.5), told.sum().item<double>(),
+      rt.sum(torch::tensor({rank, std::int64_t{1} << 60}) + 1)[1].item<std::int64_t>(),
+      rt.sum(torch::tensor({true})).item<int>()};
+  for (const auto& work : std::initializer_list<std::function<void()>>{
+           [&] { rt.sum(torch::ones({rank + 1})); },
+           [&] { rt.on_rank_zero([] { throw tl::Failure("on the first"); }); }}) {
+    try {
+      work();
+    } catch (const tl::Failure& failure) {
+      results["failures"].push_back(failure.what());
+    }
+  }
   results["counted"] = rt.sum(matrix).counts().sum().item<int>();
   report(arguments, rank, results, *net);
 }
@@ -167,6 +182,87 @@ void collectives(const Arguments& arguments) {
          nn::Module());
 }
 
+/// Counts its samples on each process, in a callback's state.
+struct SampleCount : tl::Callback {
+  void on_update_end(tl::Run& run) override {
+    if (run.updates() == stop_at) run.interrupt();
+  }
+  void save(tl::State& state) const override { samples.save(state); }
+  void load(const tl::State& state) override { samples.load(state); }
+
+  tl::Accumulator<1> samples;
+  std::int64_t stop_at = 0;
+};
+
+/// An epoch over the numbers 0 to 59, with totals of each kind, which stops at the update `at`.
+void totals(const Arguments& arguments) {
+  const tl::Runtime rt({.device = "cpu", .group = join(arguments)});
+  const auto net = rt.model("net", nn::Linear(1, 2));
+  const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0});
+  tl::Accumulator<1> numbers, processes;
+  tl::ConfusionMatrix matrix(2);
+  processes.add(1);
+  rt.track("numbers", numbers);
+  rt.track("processes", rt.sum(processes));
+  rt.track("matrix", matrix);
+  const auto count = std::make_shared<SampleCount>();
+  count->stop_at = arguments.number("at");
+  tl::Trainer trainer(rt, [&](tl::Step& step, const tl::Batch& batch) {
+    step.minimize(opt, net(batch.input).mean());
+    numbers.add(batch.input);
+    matrix.add(net(batch.input), batch.target);
+    count->samples.add(step.samples());
+  });
+  trainer.add(count);
+  trainer.add(tl::Checkpointing({.directory = arguments.path("out"), .resume = true}));
+  trainer.fit(
+      tl::Loader(tl::tensors(torch::arange(60.F).view({-1, 1}), torch::zeros({60}, torch::kLong)),
+                 {.batch_size = 6}));
+  report(arguments, rt.rank(),
+         {rt.sum(numbers)[0], rt.sum(matrix).counts().sum().item<int>(), rt.sum(count->samples)[0],
+          processes[0]},
+         *net);
+}
+
+/// Two fits, of which rank 1 alone stops the first and, at the update `at`, interrupts the second.
+void phases(const Arguments& arguments) {
+  struct Steering : tl::Callback {
+    explicit Steering(std::int64_t update) : at(update) {}
+    void on_update_end(tl::Run& run) override {
+      if (run.runtime().rank() == 1 && run.updates() == 7) run.stop("rank 1");
+      if (run.runtime().rank() == 1 && run.updates() == at) run.interrupt("later");
+    }
+    void on_epoch_end(tl::Run& run) override {
+      if (run.runtime().rank() == 1) run.mean("late", 3);
+    }
+    std::int64_t at;
+  };
+  const tl::Runtime rt({.device = "cpu", .seed = 0, .group = join(arguments)});
+  const auto data = [](std::int64_t rows) {
+    return tl::Loader(tl::tensors(torch::randn({rows, 4}), torch::randint(3, {rows})),
+                      {.batch_size = 8, .shuffle = true});
+  };
+  const auto first = data(40), second = data(24);
+  const auto net =
+      rt.model("net", nn::Sequential{nn::Linear(4, 8), nn::Dropout(0.2), nn::Linear(8, 3)});
+  auto opt = rt.optimizer<tl::Adam>("first", net, {.lr = 0.1});
+  tl::Trainer trainer(rt, [&](tl::Step& step, const tl::Batch& batch) {
+    tl::supervised(net, opt, tl::cross_entropy)(step, batch);
+  });
+  trainer.add(Steering(arguments.number("at")));
+  trainer.add(tl::WeightAverage({.decay = 0.5}));
+  trainer.add(tl::Checkpointing(
+      {.directory = arguments.path("out"), .keep = 1, .resume = true, .best = "valid/loss"}));
+  nlohmann::json results;
+  results["stopped_by"].push_back(trainer.fit(first, first, {.epochs = 9}).stopped_by());
+  opt = rt.optimizer<tl::Adam>("second", net, {.lr = 0.01});
+  results["stopped_by"].push_back(trainer.fit(second, second, {.epochs = 4}).stopped_by());
+  const auto history = trainer.fit(first, second, {.epochs = 5});
+  results["stopped_by"].push_back(history.stopped_by());
+  results["history"] = as_json(history);
+  report(arguments, rt.rank(), results, *net);
+}
+
 #ifdef TORCHLOOP_WITH_MPI
 /// A host program that owns MPI, and trains another model on each half of its ranks.
 void embedded(const Arguments& arguments) {
@@ -185,7 +281,11 @@ void embedded(const Arguments& arguments) {
 }  // namespace
 
 Commands group_commands() {
-  Commands commands{{"weighted", weighted}, {"cases", cases}, {"collectives", collectives}};
+  Commands commands{{"weighted", weighted},
+                    {"cases", cases},
+                    {"collectives", collectives},
+                    {"totals", totals},
+                    {"phases", phases}};
 #ifdef TORCHLOOP_WITH_MPI
   commands["embedded"] = embedded;
 #endif

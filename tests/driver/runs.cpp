@@ -30,6 +30,7 @@ struct Mishap : tl::Callback {
     if (kind == "hang") std::this_thread::sleep_for(std::chrono::minutes(5));
     if (kind == "stop") run.stop("the victim");
     if (kind == "term") signal_self(SIGTERM);
+    if (kind == "interrupt") signal_self(SIGINT);
     if (kind == "kill") signal_self(SIGKILL);
     if (kind == "interrupt_twice") signal_self(SIGINT), signal_self(SIGINT);
     if (kind == "kill_in_save") {

@@ -55,6 +55,9 @@ def test_the_small_cases(tmp_path):
     for found in (results(tmp_path, 0), results(tmp_path, 1)):
         assert found["accuracy"] == 1 / 5
         assert found["counted"] == 5 + 5  # in the step, and in a loop of its own
+        assert found["collectives"] == [0.5 + 1.5, 3 * 6, 2 * (2**60 + 1), 2]
+        assert "a sum of Float[1], but rank 1 has a sum of Float[2]" in found["failures"][0]
+        assert "on the first" in found["failures"][1]
         assert found["uneven"] == pytest.approx(-((4 + 3 * 8) / 4 + (10 + 30) / 2 + 100))
         assert (
             "net/weight Float[2, 2], but rank 1 has net/weight Float[3, 2]" in found["other_model"]
@@ -126,6 +129,24 @@ def test_a_checkpoint_resumes_on_other_numbers_of_ranks(tmp_path):
             not in drive("long_run", mpirun(size), out=tmp_path / str(size), **options).stdout
         )
         assert_same_run(tmp_path / str(size), tmp_path / "whole", range(size), 1e-5)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1), (2, 2), (3, 2)])
+def test_partial_sums_resume_to_the_same_total(tmp_path, before, after):
+    drive("totals", mpirun(before), out=tmp_path, at=4)
+    assert results(tmp_path) == [sum(range(24)), 24, 24, before]
+    drive("totals", mpirun(after), out=tmp_path)
+    assert results(tmp_path) == [sum(range(60)), 60, 60, before]
+
+
+def test_a_program_with_phases_resumes_on_two_ranks(tmp_path):
+    drive("phases", mpirun(2), out=tmp_path / "whole")
+    drive("phases", mpirun(2), out=tmp_path, at=12)
+    assert results(tmp_path)["stopped_by"] == ["rank 1", "later", "later"]
+    drive("phases", mpirun(2), out=tmp_path)
+    assert results(tmp_path)["stopped_by"] == ["rank 1", "", ""]
+    assert ["train/late", 1, 5, 3] in results(tmp_path)["history"]
+    assert_same_run(tmp_path, tmp_path / "whole", [0, 1], 0)
 
 
 def test_a_host_program_trains_a_model_on_each_communicator(tmp_path):

@@ -1,9 +1,11 @@
 import csv
+import os
 import random
 import signal
+import subprocess
 
 import pytest
-from conftest import distance, drive, results, weight_bytes
+from conftest import DRIVER, distance, drive, results, weight_bytes
 from safetensors import safe_open
 
 
@@ -79,3 +81,14 @@ def test_a_signal_saves_and_a_second_interrupt_ends_the_process(tmp_path, unbrok
     drive("long_run", out=tmp_path)
     assert distance(tmp_path / "0.safetensors", unbroken / "0.safetensors") == 0
     assert results(tmp_path) == results(unbroken)
+
+
+def test_an_interrupt_saves_though_it_also_ends_the_reader_of_the_output(tmp_path):
+    """As on `./train | tee log`."""
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [DRIVER, "long_run", f"out={tmp_path}", "mishap=interrupt", "at=13"]
+    assert subprocess.run(words, stdout=writer, timeout=60).returncode == 0
+    os.close(writer)
+    assert results(tmp_path)["stopped_by"] == "StopOnSignal"
+    assert (tmp_path / "checkpoint-00000007.safetensors").exists()

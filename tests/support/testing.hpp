@@ -190,6 +190,38 @@ inline Hooks crash_at(std::int64_t update) {
   }};
 }
 
+/// A run whose weight is minus the epochs so far, and whose validation losses are given.
+struct Scripted : OneWeight {
+  explicit Scripted(const std::vector<double>& losses)
+      : trainer(rt, [this, losses](tl::Step& context, const tl::Batch&) {
+          context.minimize(opt, weight * 1);
+          const double loss =
+              context.training() ? 0 : losses.at(static_cast<std::size_t>(opt.updates() - 1));
+          context.mean("loss", loss);
+          context.mean("accuracy", loss);
+        }) {}
+
+  tl::History fit(std::int64_t epochs) {
+    const Batches one{filled(1, 1)};
+    return trainer.fit(one, one, {.epochs = epochs});
+  }
+
+  tl::Trainer<> trainer;
+};
+
+/// Collects LibTorch's warnings while it lives.
+class Warnings : c10::WarningHandler {
+ public:
+  std::string text() const { return c10::Join("\n", all_); }
+  std::size_t count() const { return all_.size(); }
+
+ private:
+  void process(const c10::Warning& warning) override { all_.push_back(warning.msg()); }
+
+  mutable std::vector<std::string> all_;
+  c10::WarningUtils::WarningHandlerGuard listening_{this};
+};
+
 class Folder {
  public:
   Folder() {

@@ -6,25 +6,6 @@
 namespace testing {
 namespace {
 
-/// A run whose weight is minus the epochs so far, and whose validation losses are given.
-struct Scripted : OneWeight {
-  explicit Scripted(const std::vector<double>& losses)
-      : trainer(rt, [this, losses](tl::Step& context, const tl::Batch&) {
-          context.minimize(opt, weight * 1);
-          const double loss =
-              context.training() ? 0 : losses.at(static_cast<std::size_t>(opt.updates() - 1));
-          context.mean("loss", loss);
-          context.mean("accuracy", loss);
-        }) {}
-
-  tl::History fit(std::int64_t epochs) {
-    const Batches one{filled(1, 1)};
-    return trainer.fit(one, one, {.epochs = epochs});
-  }
-
-  tl::Trainer<> trainer;
-};
-
 volatile std::sig_atomic_t own_handler_calls = 0;
 
 }  // namespace

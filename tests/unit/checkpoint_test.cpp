@@ -28,11 +28,6 @@ void damage(const std::filesystem::path& path) {
   write_file(path, bytes);
 }
 
-struct Warnings : c10::WarningHandler {
-  void process(const c10::Warning& warning) override { text += warning.msg(); }
-  std::string text;
-};
-
 }  // namespace
 
 TEST_CASE("a run that crashes at any update resumes bit for bit", "[device]") {
@@ -208,10 +203,10 @@ TEST_CASE("a damaged newest checkpoint is reported, and the one before it used")
   Usual first, second, whole;
   resume(first, folder, 1);
   damage(folder / "checkpoint-00000005.safetensors");
-  Warnings warnings;
-  const c10::WarningUtils::WarningHandlerGuard listening(&warnings);
+  const Warnings warnings;
   CHECK(resume(second, folder, 2) == resume(whole, Folder(), 2));
-  CHECK_THAT(warnings.text, ContainsSubstring("00000005.safetensors: its checksum does not match"));
+  CHECK_THAT(warnings.text(),
+             ContainsSubstring("00000005.safetensors: its checksum does not match"));
 
   for (const auto* name : {"checkpoint-00000008.safetensors", "checkpoint-00000010.safetensors"}) {
     damage(folder / name);

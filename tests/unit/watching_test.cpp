@@ -1,0 +1,185 @@
+// What watched values and averaged weights mean across fits and resumes.
+
+#include "tests/support/testing.hpp"
+
+namespace testing {
+namespace {
+
+/// The weight is minus the updates so far, and the validation loss its distance from the batch's
+/// value.
+struct Approaching : OneWeight {
+  Approaching()
+      : trainer(rt, [this](tl::Step& step, const tl::Batch& batch) {
+          step.minimize(opt, weight * 1);
+          step.mean("loss", (weight - batch.input).abs().mean());
+          step.mean("weight", weight);
+        }) {}
+
+  tl::History fit(double aim, const tl::FitOptions& options, std::size_t epoch = 1) {
+    return trainer.fit(Batches(epoch, filled(1, 0)), Batches{filled(1, aim)}, options);
+  }
+
+  tl::Trainer<> trainer;
+};
+
+}  // namespace
+
+TEST_CASE("with nothing new to watch, callbacks idle, restore nothing and warn once each") {
+  Scripted run({1, 2});
+  run.trainer.add(tl::EarlyStopping({.patience = 2}));
+  run.trainer.add(tl::ReduceOnPlateau(run.opt, {.patience = 2}));
+  run.fit(2);
+  const Warnings warnings;
+  CHECK(run.trainer.fit(Batches{filled(1, 1)}, {.epochs = 7}).stopped_by().empty());
+  CHECK(run.value() == -1 - 5);
+  CHECK(run.opt.lr() == 1);
+  CHECK(warnings.count() == 2);
+  CHECK_THAT(warnings.text(), ContainsSubstring("EarlyStopping: there is no new \"valid/loss\""));
+}
+
+TEST_CASE("a watch starts afresh on a resume with another metric or goal") {
+  const Folder folder;
+  const auto options = GENERATE(tl::EarlyStoppingOptions{.metric = "valid/accuracy"},
+                                tl::EarlyStoppingOptions{.goal = tl::Goal::maximize});
+  const auto run_to = [&](std::int64_t epochs, const tl::EarlyStoppingOptions& watch) {
+    Scripted run({9, 0.5, 0.7, 0.6});
+    const auto& stopping = run.trainer.add(tl::EarlyStopping(watch));
+    run.trainer.add(tl::Checkpointing({.directory = folder.path, .resume = true}));
+    run.fit(epochs);
+    return std::pair{stopping.best(), run.value()};
+  };
+  CHECK(run_to(1, {}) == std::pair{9., -1.});
+  CHECK(run_to(4, options) == std::pair{0.7, -3.});
+}
+
+TEST_CASE("a watch starts afresh with other validation data, or a replaced layer") {
+  Approaching run;
+  const auto head = run.rt.model("head", nn::Module());
+  head->register_module("layer", nn::Linear(1, 1));
+  run.trainer.add(tl::EarlyStopping({.patience = 9}));
+  run.fit(-2, {.epochs = 3});
+  CHECK(run.value() == -2);
+  SECTION("the same data keeps the best") {
+    run.fit(-2, {.epochs = 6});
+    CHECK(run.value() == -2);
+  }
+  SECTION("other data") {
+    run.fit(-4.25, {.epochs = 6});
+    CHECK(run.value() == -4);
+  }
+  SECTION("another layer") {
+    head->replace_module("layer", nn::Linear(1, 2));
+    run.fit(-2, {.epochs = 6});
+    CHECK(run.value() == -3);
+  }
+}
+
+TEST_CASE("a provisional value has no lasting effect") {
+  const Folder folder;
+  Approaching run;
+  run.trainer.add(tl::ReduceOnPlateau(run.opt, {.patience = 1}));
+  run.trainer.add(tl::Checkpointing({.directory = folder.path, .best = "valid/loss"}));
+  const auto best = [&] {
+    const OneWeight later;
+    later.rt.load(folder / "best.safetensors");
+    return later.value();
+  };
+  SECTION("a worse one cuts no rate") {
+    CHECK(run.fit(-5, {.updates = 7}, 5).records().back().provisional);
+    CHECK(run.opt.lr() == 1);
+  }
+  SECTION("a better one is the best only until training goes on") {
+    run.fit(-7, {.updates = 7}, 5);
+    CHECK(best() == -7);
+    run.fit(-7, {.epochs = 2}, 5);
+    CHECK(best() == -5);
+  }
+}
+
+TEST_CASE("EarlyStopping ends with a provisional value's weights only if it is the best") {
+  const auto [aim, weight, distance] = GENERATE(std::tuple{-5., -5., 0.}, std::tuple{-8., -7., 1.});
+  Approaching run;
+  const auto& stopping = run.trainer.add(tl::EarlyStopping());
+  run.fit(aim, {.updates = 7}, 5);
+  CHECK(run.value() == weight);
+  CHECK(stopping.best() == distance);
+}
+
+TEST_CASE("a provisional validation draws no random numbers away from training") {
+  const auto run = [](std::vector<std::int64_t> limits) {
+    const OneWeight one({.device = "cpu", .seed = 0});
+    tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch&) {
+      step.minimize(one.opt, one.weight * torch::rand({}));
+    });
+    for (const auto updates : limits)
+      trainer.fit(Batches(9, filled(1, 1)), Batches{filled(1, 1)}, {.updates = updates});
+    return one.value();
+  };
+  CHECK(run({2, 4}) == run({4}));
+}
+
+TEST_CASE("the best checkpoint has the averaged weights that earned its value") {
+  const Folder folder;
+  Approaching run;
+  run.trainer.add(tl::Checkpointing({.directory = folder.path, .best = "valid/loss"}));
+  run.trainer.add(tl::WeightAverage({.decay = 0.5}));
+  CHECK(run.fit(-2.25, {.epochs = 5}).series("valid/weight")[2] == -2.25);
+
+  const tl::Runtime alone({.device = "cpu"});
+  const auto weight =
+      alone.model("net", nn::Module())->register_parameter("weight", torch::zeros({}));
+  alone.load(folder / "best.safetensors");
+  CHECK(weight.item<double>() == -2.25);
+
+  run.rt.load(folder / "best.safetensors");
+  CHECK(run.value() == -2.25);
+  SECTION("training goes on from the trained weights") {
+    run.fit(-2.25, {.epochs = 4});
+    CHECK(run.value() == -4);
+  }
+  SECTION("or from those that the program has put there") {
+    run.weight.detach().fill_(50);
+    run.fit(-2.25, {.epochs = 4});
+    CHECK(run.value() == 49);
+  }
+  SECTION("and so does a resume from that file alone") {
+    const Folder other;
+    std::filesystem::copy(folder / "best.safetensors", other.path);
+    Approaching resumed;
+    resumed.trainer.add(tl::Checkpointing({.directory = other.path, .resume = true}));
+    resumed.fit(0, {.epochs = 4});
+    CHECK(resumed.value() == -4);
+  }
+}
+
+TEST_CASE("hooks that undo run in reverse, and all of them") {
+  struct Failing : tl::Callback {
+    void on_evaluation_end(tl::Run& run) override {
+      if (run.updates() == 3) throw std::domain_error("in the hook");
+    }
+  };
+  Approaching run;
+  run.trainer.add(tl::WeightAverage({.decay = 1}));
+  run.trainer.add(Failing());
+  run.trainer.add(tl::WeightAverage({.decay = 0.5}));
+  CHECK(run.fit(0, {.epochs = 2}).series("valid/weight") == std::vector<double>{-1, -1.5});
+  CHECK(run.value() == -2);
+  CHECK_THROWS_AS(run.fit(0, {.epochs = 3}), std::domain_error);
+  CHECK(run.value() == -3);
+}
+
+TEST_CASE("a value counts once, though an exception has its epoch end twice") {
+  struct FailsOnce : tl::Callback {
+    void on_validation_end(tl::Run& run) override {
+      if (run.updates() == 2 && !std::exchange(failed, true)) throw std::domain_error("once");
+    }
+    bool failed = false;
+  };
+  Scripted run({1, 2, 2, 2});
+  run.trainer.add(tl::EarlyStopping({.patience = 2}));
+  run.trainer.add(FailsOnce());
+  CHECK_THROWS_AS(run.fit(4), std::domain_error);
+  CHECK(run.fit(4).series("valid/loss").size() == 3);
+}
+
+}  // namespace testing
