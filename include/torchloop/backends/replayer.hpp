@@ -4,10 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <torchloop/checkpoint/saved_optimizer.hpp>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/device/capture.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
-#include <torchloop/runtime/saved_optimizer.hpp>
 #include <torchloop/train/step.hpp>
 #include <torchloop/train/tape.hpp>
 #include <utility>

@@ -4,7 +4,7 @@
 #include <optional>
 #include <torchloop/data/batch_stream.hpp>
 #include <torchloop/device/upload.hpp>
-#include <torchloop/runtime/replica.hpp>
+#include <torchloop/distributed/replica.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

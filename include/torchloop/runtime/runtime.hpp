@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <torchloop/checkpoint/tracked.hpp>
 #include <torchloop/core/definitions.hpp>
 #include <torchloop/data/loader.hpp>
 #include <torchloop/metrics/accumulator.hpp>
@@ -19,7 +20,6 @@
 #include <torchloop/runtime/model.hpp>
 #include <torchloop/runtime/optimizer.hpp>
 #include <torchloop/runtime/options.hpp>
-#include <torchloop/runtime/tracked.hpp>
 
 namespace torchloop { inline namespace v1 {
 

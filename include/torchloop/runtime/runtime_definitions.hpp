@@ -6,7 +6,6 @@
 #include <torchloop/device/placement.hpp>
 #include <torchloop/runtime/own_loop_pass.hpp>
 #include <torchloop/runtime/saving.hpp>
-#include <torchloop/runtime/set_aside.hpp>
 #include <torchloop/runtime/start.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -164,9 +163,8 @@ TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
   State snapshot;
   detail::outside_step(*state_, "load").on_all([&] { snapshot = detail::read_checkpoint(path); });
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
-  state_->phases.set_aside.reset();
-  if (!state_->optimizers.empty())
-    detail::set_weights_aside(*state_, snapshot.get<State>("trained"));
+  const auto trained = state_->optimizers.empty() ? State() : snapshot.get<State>("trained");
+  state_->phases.set_aside = {*state_->replica, trained};
 }
 
 }}  // namespace torchloop::v1

@@ -3,12 +3,12 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <torchloop/checkpoint/phases.hpp>
+#include <torchloop/checkpoint/run_changes.hpp>
 #include <torchloop/checkpoint/saveable.hpp>
+#include <torchloop/checkpoint/tracked.hpp>
 #include <torchloop/io/safetensors.hpp>
-#include <torchloop/runtime/phases.hpp>
-#include <torchloop/runtime/run_changes.hpp>
-#include <torchloop/runtime/tracked.hpp>
-#include <torchloop/runtime/updater.hpp>
+#include <torchloop/optim/updater.hpp>
 #include <unordered_set>
 #include <vector>
 

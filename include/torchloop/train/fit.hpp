@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <string>
-#include <torchloop/runtime/set_aside.hpp>
 #include <torchloop/train/interruption.hpp>
 #include <torchloop/train/loop.hpp>
 #include <utility>
@@ -39,7 +38,7 @@ class Fit {
       trainer_->stopped_by() = *reason;
       return;
     }
-    take_weights_back(trainer_->runtime_state());
+    std::exchange(trainer_->phases().set_aside, {}).put_back(trainer_->replica());
     trainer_->runtime_state().callbacks_for_evaluation.clear();
     micro_batcher.found_limit = trainer_->micro_batcher.found_limit;
     trainer_->micro_batcher = micro_batcher;
@@ -134,7 +133,7 @@ class Fit {
     fit_.requests.stop =
         stopped_by;  // it is too late to stop, but not to keep later fits from starting
     loop_.agree();
-    if (unfinished) set_weights_aside(trainer_->runtime_state(), trained);
+    if (unfinished) trainer_->phases().set_aside = {trainer_->replica(), trained};
     if (trainer_->replica().fits_training == 1) trainer_->runtime_state().changes.stop_watching();
     close(unfinished);
     leave();
@@ -196,7 +195,7 @@ class Fit {
 
   /// Leaves what later fits need to know of this one.
   void close(bool unfinished) {
-    auto& phases = trainer_->runtime_state().phases;
+    auto& phases = trainer_->phases();
     if (fit_.interrupted) {
       phases.interruptions.push_back(
           {fit_.requests.interrupt, describe_call(*trainer_, given_, fit_.valid != nullptr),

@@ -24,7 +24,7 @@ inline std::string describe_call(const TrainerState& trainer, const FitOptions& 
 /// Returns the `stopped_by` with which a fit is to return at once, or nothing where it may start.
 inline std::optional<std::string> held_back_by(TrainerState& trainer, const BatchStream& train,
                                                const FitOptions& options, bool validates) {
-  auto& interruptions = trainer.runtime_state().phases.interruptions;
+  auto& interruptions = trainer.phases().interruptions;
   if (interruptions.empty()) return std::nullopt;
   const auto call = describe_call(trainer, options, validates);
   const auto data = train.identity();

@@ -271,7 +271,7 @@ class Loop {
     fit_.requests.abandon_save = false;
     trainer_.notify(&Callback::before_save);
     if (!trainer_.collectives().any(fit_.requests.abandon_save)) {
-      auto& fits = trainer_.runtime_state().phases.fits_to_save;
+      auto& fits = trainer_.phases().fits_to_save;
       const auto saved = c10::make_scope_exit([&] { fits.reset(); });
       fits = trainer_.saved_journal();
       trainer_.notify(&Callback::on_save);

@@ -169,7 +169,7 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& path) {
   require(fit.setting_up, "resume: call it from on_setup");
   require(!path.empty(), "resume: the path is empty");
   const auto place = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-  auto& phases = trainer.runtime_state().phases;
+  auto& phases = trainer.phases();
   if (const auto* earlier = std::exchange(phases.stopped_last, nullptr)) {
     const auto& entry = earlier->ended.back();
     trainer.collectives().on_rank_zero([&] {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <torchloop/optim/updater.hpp>
 #include <torchloop/runtime/optimizer.hpp>
-#include <torchloop/runtime/updater.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {

@@ -85,6 +85,7 @@ struct TrainerState final : Saveable {
 
   RuntimeState& runtime_state() const { return *Access::state(runtime); }
   Replica& replica() const { return *runtime_state().replica; }
+  Phases& phases() const { return runtime_state().phases; }
   const Collectives& collectives() const { return replica().collectives; }
   std::vector<Record>& records() { return Access::state(history).list; }
   std::string& stopped_by() { return Access::state(history).stopped_by; }

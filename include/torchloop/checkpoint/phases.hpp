@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <torchloop/checkpoint/fit_journal.hpp>
+#include <torchloop/checkpoint/set_aside.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -19,13 +20,6 @@ struct Interruption {
   std::optional<std::string> ended_with;
 };
 
-/// Weights that training is to go on from, while the models hold others for the program to use.
-struct WeightsSetAside {
-  State trained;
-  /// What the models hold instead. If the program changes that, its own weights hold.
-  State shown;
-};
-
 /// What a runtime carries from one `fit` to the next, whichever trainers they belong to.
 struct Phases {
   /// By the folder or file that their fits resume from.
@@ -33,7 +27,7 @@ struct Phases {
   /// The journal whose last fit was stopped by a callback, until the next fit that resumes begins.
   const FitJournal* stopped_last = nullptr;
   std::vector<Interruption> interruptions;
-  std::optional<WeightsSetAside> set_aside;
+  WeightsSetAside set_aside;
   /// During `on_save`: what a checkpoint is to say about the fits.
   std::optional<State> fits_to_save;
 };

@@ -2,8 +2,8 @@
 
 #include <map>
 #include <string>
+#include <torchloop/distributed/replica.hpp>
 #include <torchloop/io/stored.hpp>
-#include <torchloop/runtime/runtime_state.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -15,8 +15,8 @@ inline bool same_bits(const torch::Tensor& a, const torch::Tensor& b) {
 /// Puts `shown` in the place of a snapshot's weights, and keeps those that differ under "trained".
 inline void show_other_weights(State& snapshot, const Replica& replica, const State& shown) {
   if (shown.tensors().empty()) return;
-  std::map<std::string, torch::Tensor>
-      replacements;  // by identity, as two models may share a weight
+  // By identity, as two models may share a weight.
+  std::map<std::string, torch::Tensor> replacements;
   for (const auto& [name, tensor] : replica.weights()) {
     if (!shown.contains(name) || same_bits(tensor, shown.get(name))) continue;
     require(shown.get(name).sizes() == tensor.sizes(), "save: the given ", name, " has shape ",
@@ -31,27 +31,33 @@ inline void show_other_weights(State& snapshot, const Replica& replica, const St
   }
 }
 
-/// Has the next fit go on from `trained`, where those differ from what the models hold now.
-inline void set_weights_aside(RuntimeState& runtime, const State& trained) {
-  WeightsSetAside kept;
-  for (const auto& [name, tensor] : runtime.replica->weights()) {
-    if (!trained.contains(name) || same_bits(tensor, trained.get(name))) continue;
-    kept.trained.set(name, trained.get(name));
-    kept.shown.set(name, host_copy(tensor));
-  }
-  runtime.phases.set_aside = std::move(kept);
-}
+/// Weights that training is to go on from, while the models hold others for the program to use.
+class WeightsSetAside {
+ public:
+  WeightsSetAside() = default;
 
-/// Puts the weights that were set aside back, unless the program has changed those in the models.
-inline void take_weights_back(RuntimeState& runtime) {
-  const auto kept = std::exchange(runtime.phases.set_aside, std::nullopt);
-  if (!kept) return;
-  auto weights = runtime.replica->weights();
-  std::erase_if(weights, [&](const auto& named) { return !kept->shown.contains(named.first); });
-  for (const auto& [name, tensor] : weights) {
-    if (!same_bits(tensor, kept->shown.get(name))) return;
+  /// Keeps those of `trained` that differ from what the models hold now.
+  WeightsSetAside(const Replica& replica, const State& trained) {
+    for (const auto& [name, tensor] : replica.weights()) {
+      if (!trained.contains(name) || same_bits(tensor, trained.get(name))) continue;
+      trained_.set(name, trained.get(name));
+      shown_.set(name, host_copy(tensor));
+    }
   }
-  for (const auto& [name, tensor] : weights) overwrite(tensor, kept->trained.get(name));
-}
+
+  /// Puts them back in the models, unless the program has changed the ones there.
+  void put_back(const Replica& replica) const {
+    if (shown_.tensors().empty()) return;
+    auto weights = replica.weights();
+    std::erase_if(weights, [&](const auto& named) { return !shown_.contains(named.first); });
+    for (const auto& [name, tensor] : weights) {
+      if (!same_bits(tensor, shown_.get(name))) return;
+    }
+    for (const auto& [name, tensor] : weights) overwrite(tensor, trained_.get(name));
+  }
+
+ private:
+  State trained_, shown_;
+};
 
 }}}  // namespace torchloop::v1::detail

@@ -5,13 +5,13 @@
 #include <optional>
 #include <string>
 #include <torchloop/distributed/bucket_reducer.hpp>
+#include <torchloop/distributed/replica.hpp>
 #include <torchloop/optim/clipping.hpp>
 #include <torchloop/optim/gradients.hpp>
 #include <torchloop/optim/kinds.hpp>
 #include <torchloop/optim/loss_scale.hpp>
 #include <torchloop/optim/rates.hpp>
 #include <torchloop/optim/update_graph.hpp>
-#include <torchloop/runtime/replica.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <torchloop/runtime/settings.hpp>
+#include <torchloop/checkpoint/settings.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {

@@ -7,7 +7,7 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <torchloop/runtime/saved_optimizer.hpp>
+#include <torchloop/checkpoint/saved_optimizer.hpp>
 #include <vector>
 
 // A setting is a number that steers training and is no weight: whether a parameter is frozen, a

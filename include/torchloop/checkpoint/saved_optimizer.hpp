@@ -6,7 +6,7 @@
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/io/matching.hpp>
 #include <torchloop/optim/bundle.hpp>
-#include <torchloop/runtime/updater.hpp>
+#include <torchloop/optim/updater.hpp>
 #include <unordered_map>
 
 namespace torchloop { inline namespace v1 { namespace detail {
