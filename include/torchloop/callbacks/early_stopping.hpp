@@ -52,8 +52,7 @@ class EarlyStopping : public MetricWatcher {
       run.runtime().restore_weights(std::exchange(provisional_best_->weights, {}));
     else if (has_judged_ && !idle(run)) run.runtime().restore_weights(weights_);
     if (run.interrupted()) return;
-    // For a later fit. The checkpoint was written before this, and still says that this one is
-    // over.
+    // A later fit gets the whole patience. The final checkpoint was written before this.
     restart_waiting();
     has_judged_ = false;
   }

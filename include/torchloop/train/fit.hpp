@@ -84,8 +84,8 @@ class Fit {
     const bool same_data = compare_training_data();
     trainer_->notify(&Callback::on_fit_begin);
     start_training();
-    loop_.act_on_requests();
-    if (same_data && trainer_->counters.epoch_is_complete && !loop_.stopped() && !fit_.replayed)
+    act_on_requests(*trainer_);
+    if (same_data && trainer_->counters.epoch_is_complete && !trainer_->stopped() && !fit_.replayed)
       loop_.end_epoch();
   }
 
@@ -100,39 +100,38 @@ class Fit {
   }
 
   void end_epoch_if_full() {
-    if (stage_ == Stage::training && !fit_.replayed && !loop_.stopped() &&
+    if (stage_ == Stage::training && !fit_.replayed && !trainer_->stopped() &&
         trainer_->counters.position.batches >= fit_.epoch_size)
       loop_.end_epoch();
   }
 
-  bool finished() const { return stage_ != Stage::training || loop_.finished(); }
+  bool finished() const { return stage_ != Stage::training || trainer_->finished(); }
 
   History end() {
     if (stage_ == Stage::held_back || stage_ == Stage::ended) return trainer_->history;
     loop_.flush();
     if (stage_ == Stage::set_up) {
       abort();
-      loop_.agree();
+      agree_on_requests(*trainer_);
       close(/*unfinished=*/fit_.interrupted);
       return trainer_->history;
     }
     // The save comes first, since a run that goes on must not see what follows.
     trainer_->remember_training_data();
     fit_.requests.save = true;
-    loop_.act_on_requests();
+    act_on_requests(*trainer_);
     record_provisionally();
 
-    // `on_fit_end` may put other weights in the models, which an unfinished fit must not go on
-    // from.
+    // An unfinished fit must not go on from weights that `on_fit_end` puts in the models.
     const bool unfinished = fit_.interrupted;
     const auto trained = unfinished ? trainer_->runtime.snapshot_weights() : State();
     const auto stopped_by = fit_.requests.stop;
     trainer_->notify(&Callback::on_fit_end);
-    loop_.record_late_means(/*provisional=*/true);
+    record_late_means(*trainer_, /*provisional=*/true);
     fit_.recorded_means.reset();
-    fit_.requests.stop =
-        stopped_by;  // it is too late to stop, but not to keep later fits from starting
-    loop_.agree();
+    // It is too late to stop, but not to keep later fits from starting.
+    fit_.requests.stop = stopped_by;
+    agree_on_requests(*trainer_);
     if (unfinished) trainer_->phases().set_aside = {trainer_->replica(), trained};
     if (trainer_->replica().fits_training == 1) trainer_->runtime_state().changes.stop_watching();
     close(unfinished);
@@ -182,15 +181,15 @@ class Fit {
     const bool validated = std::ranges::any_of(trainer_->records(), [&](const Record& record) {
       return record.updates == updates && record.name.starts_with("valid/");
     });
-    loop_.record_epoch(/*provisional=*/true);
-    if (validated || loop_.stopped() || updates == 0 || fit_.valid == nullptr) return;
+    record_epoch(*trainer_, /*provisional=*/true);
+    if (validated || trainer_->stopped() || updates == 0 || fit_.valid == nullptr) return;
     const auto device = trainer_->replica().device;
     const auto random = random_state(device);
     loop_.validate(/*provisional=*/true);
     set_random_state(device, random);
-    loop_.record_late_means(/*provisional=*/true);
+    record_late_means(*trainer_, /*provisional=*/true);
     fit_.requests.stop.clear();  // the limit came first
-    loop_.act_on_requests();
+    act_on_requests(*trainer_);
   }
 
   /// Leaves what later fits need to know of this one.
@@ -226,7 +225,7 @@ class Fit {
   bool compare_training_data() {
     if (trainer_->counters.position.batches > 0 && !(fit_.restored && fit_.continued) &&
         trainer_->collectives().any(fit_.train->identity().differs_from(trainer_->training_data))) {
-      if (loop_.finished()) return false;
+      if (trainer_->finished()) return false;
       loop_.start_epoch_afresh();
     }
     trainer_->training_data = {};

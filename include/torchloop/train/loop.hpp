@@ -2,7 +2,8 @@
 
 #include <functional>
 #include <torchloop/runtime/device_batches.hpp>
-#include <torchloop/train/trainer_state.hpp>
+#include <torchloop/train/recording.hpp>
+#include <torchloop/train/requests.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -32,13 +33,13 @@ class Loop {
     const bool to_end = batches && for_each_batch(*batches, [&](const AnyBatch& batch) {
                           train_batch(batch);
                           trainer_.timer.enter(&Timings::data);
-                          return !stopped() && (!finished() || batch.info.last);
+                          return !trainer_.stopped() && (!trainer_.finished() || batch.info.last);
                         });
     if (!to_end) return;
     batches.reset();
     counters_.epoch_is_complete = counters_.position.batches > 0;
     flush();  // a plain range does not say which batch is its last
-    if (stopped()) return;
+    if (trainer_.stopped()) return;
     require(
         counters_.position.batches > 0, "fit: the epoch is empty, because the data has no batches",
         counters_.position.epoch > 0 ? "; a range must be able to start again for each epoch" : "");
@@ -104,9 +105,9 @@ class Loop {
   void end_epoch() {
     const auto recorded = trainer_.records().size();
     try {
-      record_epoch(/*provisional=*/false);
+      record_epoch(trainer_, /*provisional=*/false);
       if (fit_.options.validate_every_updates == 0) validate();
-      record_late_means(/*provisional=*/false);
+      record_late_means(trainer_, /*provisional=*/false);
     } catch (...) {
       trainer_.records().resize(recorded);  // a later fit ends this epoch again
       throw;
@@ -115,10 +116,10 @@ class Loop {
     start_epoch_afresh();
     for (const auto hook : {&Callback::on_epoch_end, &Callback::after_epoch}) {
       trainer_.notify(hook);
-      record_late_means(/*provisional=*/false);
+      record_late_means(trainer_, /*provisional=*/false);
     }
     fit_.recorded_means.reset();
-    act_on_requests();
+    act_on_requests(trainer_);
   }
 
   /// Forgets how far the current epoch has come.
@@ -163,71 +164,9 @@ class Loop {
     trainer_.timer.enter(&Timings::validation);
     evaluate(*fit_.valid, {fit_.options.micro_batch, fit_.options.validation_batches},
              [&](const Means& means) {
-               record(means, provisional);
+               record(trainer_, means, provisional);
                trainer_.notify(&Callback::on_validation_end);
              });
-  }
-
-  void record(const Means& means, bool provisional) {
-    std::ranges::move(trainer_.records_of(means, provisional),
-                      std::back_inserter(trainer_.records()));
-  }
-
-  /// Records the epoch's training means, and keeps them open for what hooks still report.
-  void record_epoch(bool provisional) {
-    record(counters_.means, provisional);
-    fit_.recorded_means = counters_.means;
-  }
-
-  /// Brings the epoch's records up to date with what hooks have reported since `record_epoch`.
-  void record_late_means(bool provisional) {
-    if (!trainer_.collectives().any(std::exchange(fit_.recorded_means_changed, false))) return;
-    auto& records = trainer_.records();
-    for (const auto& late :
-         trainer_.records_of(fit_.recorded_means.value_or(Means()), provisional)) {
-      const auto same =
-          std::ranges::find(records.rbegin(), records.rend(), late.name, &Record::name);
-      const bool known =
-          same != records.rend() && same->epoch == late.epoch && same->provisional == provisional;
-      if (known) *same = late;
-      else records.push_back(late);
-    }
-  }
-
-  /// Does what the callbacks of any process have asked for.
-  void act_on_requests() {
-    agree();
-    if (fit_.requests.save && !fit_.replayed) {
-      save();
-      agree();
-    }
-  }
-
-  /// Makes what any process asked for hold on all.
-  void agree() {
-    auto& [stop, interrupt, save_asked, abandon_save] = fit_.requests;
-    if (const auto& group = trainer_.collectives(); group.several()) {
-      const auto asked = group.all_reduce(
-          {save_asked ? 1. : 0., stop.empty() ? 0. : 1., interrupt.empty() ? 0. : 1.});
-      const auto first_reason = [&](const std::string& own) {
-        const auto reasons = group.all_gather(own);
-        return *std::ranges::find_if_not(reasons, &std::string::empty);
-      };
-      save_asked = asked[0] > 0;
-      if (asked[1] > 0) stop = first_reason(stop);
-      if (asked[2] > 0) interrupt = first_reason(interrupt);
-    }
-    fit_.interrupted = !interrupt.empty();
-    trainer_.stopped_by() = fit_.interrupted ? interrupt : stop;
-  }
-
-  bool stopped() const { return !trainer_.stopped_by().empty(); }
-
-  bool finished() const {
-    const auto& options = fit_.options;
-    return stopped() || fit_.replayed ||
-           (options.epochs && counters_.position.epoch >= *options.epochs) ||
-           (options.updates && counters_.updates >= *options.updates);
   }
 
  private:
@@ -263,20 +202,7 @@ class Loop {
     if (updated) trainer_.notify(&Callback::on_update_end);
     const auto every = fit_.options.validate_every_updates;
     if (updated && every > 0 && counters_.updates % every == 0) validate();
-    act_on_requests();
-  }
-
-  void save() {
-    trainer_.remember_training_data();
-    fit_.requests.abandon_save = false;
-    trainer_.notify(&Callback::before_save);
-    if (!trainer_.collectives().any(fit_.requests.abandon_save)) {
-      auto& fits = trainer_.phases().fits_to_save;
-      const auto saved = c10::make_scope_exit([&] { fits.reset(); });
-      fits = trainer_.saved_journal();
-      trainer_.notify(&Callback::on_save);
-    }
-    fit_.requests.save = false;
+    act_on_requests(trainer_);
   }
 
   TrainerState& trainer_;

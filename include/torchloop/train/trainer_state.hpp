@@ -90,6 +90,15 @@ struct TrainerState final : Saveable {
   std::vector<Record>& records() { return Access::state(history).list; }
   std::string& stopped_by() { return Access::state(history).stopped_by; }
 
+  bool stopped() const { return !history.stopped_by().empty(); }
+
+  /// Whether the current fit is to take no more batches.
+  bool finished() const {
+    return stopped() || fit.replayed ||
+           (fit.options.epochs && counters.position.epoch >= *fit.options.epochs) ||
+           (fit.options.updates && counters.updates >= *fit.options.updates);
+  }
+
   void commit() { committed = counters; }
 
   void roll_back() {

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <string>
+#include <torchloop/train/trainer_state.hpp>
+
+// Callbacks only ask to stop or to save. Between updates, all processes act on that together.
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Makes what any process asked for hold on all.
+inline void agree_on_requests(TrainerState& trainer) {
+  auto& [stop, interrupt, save, abandon_save] = trainer.fit.requests;
+  if (const auto& group = trainer.collectives(); group.several()) {
+    const auto asked =
+        group.all_reduce({save ? 1. : 0., stop.empty() ? 0. : 1., interrupt.empty() ? 0. : 1.});
+    const auto first_reason = [&](const std::string& own) {
+      const auto reasons = group.all_gather(own);
+      return *std::ranges::find_if_not(reasons, &std::string::empty);
+    };
+    save = asked[0] > 0;
+    if (asked[1] > 0) stop = first_reason(stop);
+    if (asked[2] > 0) interrupt = first_reason(interrupt);
+  }
+  trainer.fit.interrupted = !interrupt.empty();
+  trainer.stopped_by() = trainer.fit.interrupted ? interrupt : stop;
+}
+
+inline void run_save_hooks(TrainerState& trainer) {
+  auto& requests = trainer.fit.requests;
+  trainer.remember_training_data();
+  requests.abandon_save = false;
+  trainer.notify(&Callback::before_save);
+  if (!trainer.collectives().any(requests.abandon_save)) {
+    auto& fits = trainer.phases().fits_to_save;
+    const auto saved = c10::make_scope_exit([&] { fits.reset(); });
+    fits = trainer.saved_journal();
+    trainer.notify(&Callback::on_save);
+  }
+  requests.save = false;
+}
+
+inline void act_on_requests(TrainerState& trainer) {
+  agree_on_requests(trainer);
+  if (!trainer.fit.requests.save || trainer.fit.replayed) return;
+  run_save_hooks(trainer);
+  agree_on_requests(trainer);
+}
+
+}}}  // namespace torchloop::v1::detail
