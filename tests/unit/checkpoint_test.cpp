@@ -262,18 +262,25 @@ TEST_CASE("a checkpoint that does not match is refused with nothing changed") {
   CHECK_FAILS(rt.load(file), "was a AdamW");
 }
 
-TEST_CASE("a newer format version is refused, and is not taken for damage") {
+TEST_CASE("a checkpoint from a newer torchloop is refused, and is not taken for damage") {
   const Folder folder;
   Usual first, second;
   resume(first, folder, 1);
   const auto file = folder / "checkpoint-00000005.safetensors";
   auto bytes = read_file(file);
-  bytes.replace(bytes.find(R"("torchloop":"2")"), 15, R"("torchloop":"3")");
+  const auto [old_text, new_text, message] = GENERATE(table<std::string, std::string, std::string>(
+      {{R"("torchloop":"2")", R"("torchloop":"3")", "format version 3"},
+       {R"("fit":"0")", R"("needs":"parts")", R"(needs "parts")"}}));
+  bytes.replace(bytes.find(old_text), old_text.size(), new_text);
+  std::uint64_t header = 0;
+  std::memcpy(&header, bytes.data(), sizeof(header));
+  header += new_text.size() - old_text.size();
+  std::memcpy(bytes.data(), &header, sizeof(header));
   const auto digits = bytes.find(R"("crc32c":")") + 10;
   bytes.replace(digits, 8, "00000000");
   write_file(file,
              bytes.replace(digits, 8, tl::detail::checksum_digits(tl::detail::crc32c(bytes))));
-  CHECK_FAILS(resume(second, folder, 2), "format version 3");
+  CHECK_FAILS(resume(second, folder, 2), message);
   CHECK(second.opt.updates() == 0);
 }
 
