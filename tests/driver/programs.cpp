@@ -30,7 +30,8 @@ enum class Break : std::uint8_t { signal, exception, kill };
 
 /// Counts the moments at which a program can break, and breaks it at one of them.
 struct Fuse {
-  void burn() {
+  void burn(bool inside_fit = true) {
+    if (!inside_fit && !between_fits) return;
     if (moments++ != breaks_at) return;
     if (kind == Break::exception) throw std::domain_error("the break");
     static_cast<void>(std::raise(kind == Break::signal ? SIGTERM : SIGKILL));
@@ -39,12 +40,13 @@ struct Fuse {
   std::int64_t breaks_at = -1;
   Break kind = Break::kill;
   std::int64_t moments = 0;
+  bool between_fits = true;
 };
 
 struct AtEveryHook : tl::Callback {
   explicit AtEveryHook(Fuse& given) : fuse(given) {}
 
-  void on_setup(tl::Run&) override { fuse.burn(); }
+  void on_setup(tl::Run&) override { fuse.burn(/*inside_fit=*/false); }
   void on_fit_begin(tl::Run&) override { fuse.burn(); }
   void on_epoch_begin(tl::Run&) override { fuse.burn(); }
   void on_batch_end(tl::Run&) override { fuse.burn(); }
@@ -120,6 +122,17 @@ struct StopAt : tl::Callback {
   bool stopping = false;
 };
 
+/// Keeps no state, so its stop holds only where the program breaks inside a fit.
+struct StopOnceAt : tl::Callback {
+  explicit StopOnceAt(std::int64_t given) : update(given) {}
+
+  void on_update_end(tl::Run& run) override {
+    if (run.updates() == update) run.stop("StopOnceAt");
+  }
+
+  std::int64_t update;
+};
+
 struct Jittered {
   std::int64_t size() const { return data.input.size(0); }
   tl::Batch get(std::int64_t index, torch::Generator& generator) const {
@@ -140,7 +153,9 @@ tl::Batch random_samples(Dice& dice) {
 class Program {
  public:
   Program(std::int64_t seed, fs::path out, Fuse& fuse)
-      : dice_(seed), out_(std::move(out)), fuse_(fuse) {}
+      : dice_(seed), out_(std::move(out)), fuse_(fuse) {
+    fuse_.between_fits = seed % 4 != 3;
+  }
 
   void run() {
     nlohmann::json results;
@@ -153,7 +168,7 @@ class Program {
       if (fit == 0 || dice_.one_in(3)) new_trainer(fit, validates);
       const auto history = train(validates);
       results.push_back({as_json(history), history.stopped_by()});
-      fuse_.burn();
+      fuse_.burn(/*inside_fit=*/false);
       // Without the earlier fits' checkpoints, only the end is promised to be the same.
       if (keep_fits_ > 0 || fit + 1 == fits)
         tl::save_weights(net_, out_ / c10::str("weights-", fit, ".safetensors"));
@@ -237,7 +252,8 @@ class Program {
     add(3, tl::StopOnNonFinite());
     add(3, Meddler(nn::Sequential(net_.ptr()), dice_));
     add(3, Reporter());
-    add(4, StopAt(dice_.from(1, 12)));
+    if (fuse_.between_fits) add(4, StopAt(dice_.from(1, 12)));
+    else add(2, StopOnceAt(dice_.from(1, 12)));
     for (const auto& callback : callbacks) trainer.add(callback);
   }
 
@@ -334,14 +350,16 @@ void programs(const Arguments& arguments) {
       Fuse whole, last;
       Program(seed, out / "whole", whole).run();
       Dice dice(~seed);
-      for (auto left = dice.from(1, 2), most = whole.moments; left > 0;
+      bool ended = false;
+      for (auto left = dice.from(1, 2), most = whole.moments; left > 0 && !ended;
            --left, most = most / 2 + 1) {
-        breaks += run_broken(seed, out / "broken",
-                             {dice.from(0, most - 1), static_cast<Break>(dice.from(0, 2))})
-                      ? 1
-                      : 0;
+        const bool broke = run_broken(
+            seed, out / "broken", {dice.from(0, most - 1), static_cast<Break>(dice.from(0, 2))});
+        breaks += broke ? 1 : 0;
+        // Running a program again that has ended would take it past a `StopOnceAt`.
+        ended = !broke && !whole.between_fits;
       }
-      Program(seed, out / "broken", last).run();
+      if (!ended) Program(seed, out / "broken", last).run();
     } catch (const std::exception& error) {
       throw std::runtime_error(c10::str("program ", seed, ": ", error.what()));
     }

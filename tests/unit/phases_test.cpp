@@ -147,6 +147,41 @@ TEST_CASE("a fit that stopped early stays stopped once the next has begun") {
   CHECK(run(0) == -62);
 }
 
+TEST_CASE("a fit that was stopped and interrupted at once is stopped when it is called again") {
+  Phased run;
+  run.trainer.add(stop_at(1));
+  run.trainer.add(signal_at(1));
+  run.trainer.add(tl::StopOnSignal());
+  for (const auto* reason : {"StopOnSignal", "enough"}) {
+    CHECK(run.trainer.fit(values({1, 2, 3}), {.epochs = 1}).stopped_by() == reason);
+  }
+  CHECK(run.value() == -1);
+  CHECK(run.trainer.fit(values({1, 2, 3}), {.epochs = 1}).stopped_by().empty());
+  CHECK(run.value() == -6);
+}
+
+TEST_CASE("the kept checkpoints of format version 2 resume") {
+  // They are this very run's, from the end of the first fit and from update 4.
+  const Folder folder;
+
+  std::filesystem::copy(TORCHLOOP_TEST_DATA "/checkpoints-v2", folder.path);
+  Phased run;
+  int updates_here = 0;
+  run.trainer.add(every_update(folder));
+  run.trainer.add(stop_at(2));
+  run.trainer.add(tl::EarlyStopping({.metric = "train/loss", .restore_best = false}));
+  run.trainer.add(Hooks([&](tl::Run& state) {
+    ++updates_here;
+    if (state.updates() == 3) run.opt->param_groups()[0].options().set_lr(2);
+  }));
+  CHECK(run.trainer.fit(values({1, 2, 3}), {.epochs = 9}).stopped_by() == "enough");
+  CHECK(run.value() == -3);
+  run.weight.detach().mul_(10);
+  CHECK(run.trainer.fit(values({10, 20, 30})).series("train/loss") == std::vector<double>{20});
+  CHECK(run.value() == -30 - 10 - 2 * (20 + 30));
+  CHECK(updates_here == 1);
+}
+
 TEST_CASE("a program's only fit goes on after a stop, and a loop of fits keeps few files") {
   const Folder stopped, looped;
   for (const double expected : {-2, -6}) {

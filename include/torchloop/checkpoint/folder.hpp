@@ -9,6 +9,7 @@
 #include <set>
 #include <string>
 #include <torchloop/checkpoint/file.hpp>
+#include <torchloop/checkpoint/stop_notes.hpp>
 #include <tuple>
 #include <vector>
 
@@ -38,7 +39,7 @@ class CheckpointFolder {
     // A run that was killed may have left what it was writing.
     for (const auto& name : names()) {
       const bool ours = name.starts_with(regular_prefix) || name.starts_with(best_name) ||
-                        name.starts_with(stop_name);
+                        name.starts_with(StopNotes::prefix);
       if (ours && name.ends_with(partial_suffix)) std::filesystem::remove(path_ / name);
     }
     return lock;
@@ -80,7 +81,7 @@ class CheckpointFolder {
   /// After `written`: removes all but the `newest`, and the last one of so many `earlier_fits`.
   void prune(const std::filesystem::path& written, std::int64_t newest,
              std::int64_t earlier_fits) const {
-    std::filesystem::remove(path_ / stop_name);
+    StopNotes(path_).remove(StopNotes::final);
     std::set<std::int64_t> fits{fit_of_checkpoint(written).value_or(last), last};
     for (const auto& entry : checkpoints()) {
       const bool is_kept_end = fits.insert(entry.fit).second && --earlier_fits >= 0;
@@ -104,28 +105,11 @@ class CheckpointFolder {
       std::filesystem::rename(path_ / aside_name, path_ / best_name);
   }
 
-  /// Notes that the program went on from a fit which a callback stopped. That fit's checkpoints
-  /// were written before this was known, and the next fit has written none yet.
-  void note_final_stop(std::int64_t fit, std::int64_t batches, const std::string& reason) const {
-    if (!std::filesystem::is_directory(path_)) return;
-    write_atomically(path_ / stop_name,
-                     [&](const File& file) { file.write(stop_heading(fit, batches) + reason); });
-  }
-
-  /// The reason that was noted for that fit and moment, or none.
-  std::string final_stop(std::int64_t fit, std::int64_t batches) const {
-    if (!std::filesystem::is_regular_file(path_ / stop_name)) return {};
-    const auto bytes = open_bytes(path_ / stop_name);
-    const auto text = bytes.text(0, bytes.size), heading = stop_heading(fit, batches);
-    return text.starts_with(heading) ? text.substr(heading.size()) : "";
-  }
-
  private:
   static constexpr std::string_view regular_prefix = "checkpoint-";
   static constexpr std::string_view end_prefix = "fit-";
   static constexpr std::string_view suffix = ".safetensors";
   static constexpr std::string_view aside_name = "best-before-last.safetensors";
-  static constexpr std::string_view stop_name = ".stopped";
   static constexpr auto last = std::numeric_limits<std::int64_t>::max();
 
   static std::optional<std::int64_t> number_in(const std::string& name, std::string_view prefix) {
@@ -134,10 +118,6 @@ class CheckpointFolder {
     const auto [end, error] =
         std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
     return error == std::errc() && end == suffix ? std::optional(number) : std::nullopt;
-  }
-
-  static std::string stop_heading(std::int64_t fit, std::int64_t batches) {
-    return std::to_string(fit) + ' ' + std::to_string(batches) + '\n';
   }
 
   void keep_as_end(const Entry& entry) const {

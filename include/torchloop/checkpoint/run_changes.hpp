@@ -23,8 +23,14 @@ class RunChanges {
   /// What changes from now until `stop_watching` is the run's doing.
   void start_watching() { before_ = note_changes(); }
 
+  /// Before `on_fit_begin`. What that hook changes counts only once the fit has ended: a fit that
+  /// resumes runs the hook again, but one that is passed over does not.
+  void note_fit_start() { at_fit_start_ = current(); }
+
   void stop_watching() {
     note_changes();
+    before_ = std::exchange(at_fit_start_, std::nullopt);
+    if (before_) note_changes();
     before_.reset();
   }
 
@@ -79,7 +85,7 @@ class RunChanges {
 
   const Replica& replica_;
   const std::vector<std::shared_ptr<Updater>>& optimizers_;
-  std::optional<Settings> before_;
+  std::optional<Settings> before_, at_fit_start_;
   std::set<std::string> changed_;
 };
 

@@ -42,11 +42,14 @@ class Fit {
     trainer_->runtime_state().callbacks_for_evaluation.clear();
     micro_batcher.found_limit = trainer_->micro_batcher.found_limit;
     trainer_->micro_batcher = micro_batcher;
+    // A fit that was stopped and interrupted at once is still stopped when it is called again.
+    const auto stop = fit_.interrupted ? fit_.requests.stop : "";
     fit_ = {.options = options,
             .train = &train,
             .valid = valid,
             .epoch_size = train.size(),
             .call = {trainer_->number, options.epochs.value_or(-1), options.updates.value_or(-1)}};
+    fit_.requests.stop = stop;
     if (!options.epochs && !options.updates)
       fit_.options.epochs = trainer_->counters.position.epoch + 1;
     std::erase_if(trainer_->records(), [](const Record& record) { return record.provisional; });
@@ -71,10 +74,12 @@ class Fit {
 
   void begin() {
     if (stage_ == Stage::held_back) return;
+    if (!trainer_->resumed_from.empty()) trainer_->make_last_stop_final();
     fit_.setting_up = true;
     trainer_->notify(&Callback::on_setup);
     fit_.setting_up = false;
     fit_.requests.stop = fit_.replayed.value_or(fit_.requests.stop);
+    if (is_past_limit() && !fit_.replayed) return;
     const bool other_validation = compare_validation_data();
     if (is_past_limit() || (fit_.replayed && fit_.journal->passed_over)) return;
 
@@ -82,6 +87,7 @@ class Fit {
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
     fit_.validation_changed = trainer_->collectives().any(other_validation) && !fit_.restored;
     const bool same_data = compare_training_data();
+    if (fit_.journal != nullptr) trainer_->runtime_state().changes.note_fit_start();
     trainer_->notify(&Callback::on_fit_begin);
     start_training();
     act_on_requests(*trainer_);
@@ -200,17 +206,21 @@ class Fit {
           {fit_.requests.interrupt, describe_call(*trainer_, given_, fit_.valid != nullptr),
            fit_.train->identity(), unfinished ? std::nullopt : std::optional(fit_.requests.stop)});
     }
-    if (unfinished || fit_.journal == nullptr) return;
+    if (unfinished) return;
+    const auto stopped_by = std::exchange(fit_.requests.stop, {});
+    if (fit_.journal == nullptr) return;
     auto& journal = *fit_.journal;
     const auto& records = trainer_->records();
     const auto first = std::min(std::exchange(journal.first_record, std::nullopt).value_or(0),
                                 std::ssize(records));
     auto& entry = journal.ended.emplace_back(trainer_->entry());
-    entry.stopped_by = fit_.requests.stop;
+    entry.stopped_by = stopped_by;
     entry.first_record = first;
     entry.records.assign(records.begin() + first, records.end());
     journal.last_data = fit_.train->identity();
-    if (!fit_.requests.stop.empty() && !fit_.replayed) phases.stopped_last = &journal;
+    if (stopped_by.empty() || fit_.replayed) return;
+    phases.stopped_last = &journal;
+    if (!fit_.interrupted) trainer_->note_pending_stop("");
   }
 
   /// Returns whether it differs from the last fit's that had any.

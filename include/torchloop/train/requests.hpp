@@ -30,6 +30,7 @@ inline void agree_on_requests(TrainerState& trainer) {
 
 inline void run_save_hooks(TrainerState& trainer) {
   auto& requests = trainer.fit.requests;
+  const auto stop = requests.stop;  // as agreed
   trainer.remember_training_data();
   requests.abandon_save = false;
   trainer.notify(&Callback::before_save);
@@ -37,6 +38,7 @@ inline void run_save_hooks(TrainerState& trainer) {
     auto& fits = trainer.phases().fits_to_save;
     const auto saved = c10::make_scope_exit([&] { fits.reset(); });
     fits = trainer.saved_journal();
+    trainer.note_pending_stop(stop);
     trainer.notify(&Callback::on_save);
   }
   requests.save = false;

@@ -65,27 +65,22 @@ class Resumption {
     restore(newest());
     fit_.continued = entry.call == fit_.call;
     std::string reason;
-    trainer_.collectives().on_rank_zero([&] {
-      reason = CheckpointFolder(place_).final_stop(static_cast<std::int64_t>(number),
-                                                   entry.totals.batches);
-    });
+    trainer_.collectives().on_rank_zero([&] { reason = StopNotes(place_).reason(number, entry); });
     reason = trainer_.collectives().all_gather(reason).front();
-    if (fit_.continued && !reason.empty()) fit_.replayed = reason;
-    else journal_.ahead.clear();
+    if (fit_.continued && !reason.empty()) fit_.requests.stop = reason;
+    journal_.ahead.clear();
   }
 
   /// This fit had ended, and a later one has written a checkpoint.
   void replay(const FitEntry& entry, std::size_t number) {
+    const auto end =
+        read_last_of_fit(place_, static_cast<std::int64_t>(number), trainer_.collectives());
+    const bool is_its_end = end && end->contains("fits") &&
+                            loaded_fits(end->get<State>("fits")).back().totals == entry.totals;
     // A fit that trained nothing wrote no checkpoint, and needs none.
-    const bool is_there = !journal_.passed_over && entry.totals == trainer_.totals();
-    if (!is_there) {
-      const auto end =
-          read_last_of_fit(place_, static_cast<std::int64_t>(number), trainer_.collectives());
-      const bool is_its_end = end && end->contains("fits") &&
-                              loaded_fits(end->get<State>("fits")).back().totals == entry.totals;
-      if (is_its_end && (entry.call == fit_.call || !entry.stopped_by.empty())) restore(*end);
-      else pass_over(entry, number);
-    }
+    const bool needs_none = !journal_.passed_over && entry.totals == trainer_.totals();
+    if (is_its_end && (entry.call == fit_.call || !entry.stopped_by.empty())) restore(*end);
+    else if (!needs_none) pass_over(entry, number);
     fit_.continued = true;
     fit_.replayed = entry.stopped_by;
   }
@@ -170,13 +165,7 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& path) {
   require(!path.empty(), "resume: the path is empty");
   const auto place = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
   auto& phases = trainer.phases();
-  if (const auto* earlier = std::exchange(phases.stopped_last, nullptr)) {
-    const auto& entry = earlier->ended.back();
-    trainer.collectives().on_rank_zero([&] {
-      CheckpointFolder(earlier->path)
-          .note_final_stop(std::ssize(earlier->ended) - 1, entry.totals.batches, entry.stopped_by);
-    });
-  }
+  trainer.make_last_stop_final();
   // A fit that resumes from several places counts among those of the first.
   if (fit.journal == nullptr) {
     fit.journal = &phases.journals.try_emplace(place, FitJournal{place}).first->second;

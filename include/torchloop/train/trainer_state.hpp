@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 #include <torchloop/checkpoint/saveable.hpp>
+#include <torchloop/checkpoint/stop_notes.hpp>
 #include <torchloop/metrics/history.hpp>
 #include <torchloop/runtime/runtime.hpp>
 #include <torchloop/train/callback_list.hpp>
@@ -126,6 +127,27 @@ struct TrainerState final : Saveable {
   FitEntry entry() const {
     const bool no_limits = fit.call.epochs < 0 && fit.call.updates < 0;
     return {fit.call, totals(), no_limits ? fit.options.epochs.value_or(-1) : -1};
+  }
+
+  /// Notes beside the checkpoints that this fit is stopping for `reason`, or with none that it is
+  /// not.
+  void note_pending_stop(const std::string& reason) const {
+    if (fit.journal == nullptr) return;
+    auto stopping = entry();
+    stopping.stopped_by = reason;
+    collectives().on_rank_zero([&] {
+      StopNotes(fit.journal->path).write(StopNotes::pending, fit.journal->ended.size(), stopping);
+    });
+  }
+
+  /// The program has gone on to a new fit, so a stop of the one before is to hold in a rerun.
+  void make_last_stop_final() const {
+    const auto* journal = std::exchange(phases().stopped_last, nullptr);
+    if (journal == nullptr) return;
+    collectives().on_rank_zero([&] {
+      StopNotes(journal->path)
+          .write(StopNotes::final, journal->ended.size() - 1, journal->ended.back());
+    });
   }
 
   /// The fits that have ended, and this one as far as it has come.
