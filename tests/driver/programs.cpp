@@ -170,8 +170,9 @@ class Program {
       results.push_back({as_json(history), history.stopped_by()});
       fuse_.burn(/*inside_fit=*/false);
       // Without the earlier fits' checkpoints, only the end is promised to be the same.
-      if (keep_fits_ > 0 || fit + 1 == fits)
+      if (keep_fits_ > 0 || fit + 1 == fits) {
         tl::save_weights(net_, out_ / c10::str("weights-", fit, ".safetensors"));
+      }
     }
     std::ofstream(out_ / "results.json") << results;
   }

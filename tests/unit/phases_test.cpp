@@ -195,8 +195,9 @@ TEST_CASE("a program's only fit goes on after a stop, and a loop of fits keeps f
   for (const int fits : {9, 12}) {
     Phased run;
     run.trainer.add(every_update(looped, 2));
-    for (int fit = 1; fit <= fits; ++fit)
+    for (int fit = 1; fit <= fits; ++fit) {
       CHECK(std::ssize(run.trainer.fit(values({1})).series("train/loss")) == fit);
+    }
     CHECK(run.value() == -fits);
   }
   CHECK(looped.names() == std::set<std::string>{".lock", "checkpoint-00000012.safetensors",

@@ -111,8 +111,9 @@ TEST_CASE("a provisional validation draws no random numbers away from training")
     tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch&) {
       step.minimize(one.opt, one.weight * torch::rand({}));
     });
-    for (const auto updates : limits)
+    for (const auto updates : limits) {
       trainer.fit(Batches(9, filled(1, 1)), Batches{filled(1, 1)}, {.updates = updates});
+    }
     return one.value();
   };
   CHECK(run({2, 4}) == run({4}));

@@ -75,10 +75,12 @@ TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
   if (last_row_ < records.size() && std::ranges::all_of(records.subspan(last_row_), has_column)) {
     const auto text = rows(records.subspan(last_row_));
     const auto kept = text.starts_with(last_text_) ? last_text_.size() : 0;
-    if (kept == 0)
+    if (kept == 0) {
       std::filesystem::resize_file(path_, std::filesystem::file_size(path_) - last_text_.size());
-    if (kept < text.size())
+    }
+    if (kept < text.size()) {
       detail::File::to_append(path_).write(std::string_view(text).substr(kept));
+    }
   } else {
     columns_ = run.history().names();
     std::string header = "epoch,updates";

@@ -85,8 +85,9 @@ TORCHLOOP_INLINE void Progress::on_epoch_end(Run& run) {
 TORCHLOOP_INLINE void Progress::after_epoch(Run& run) {
   if (run.runtime().rank() != 0 || run.epochs() % options_.every_epochs != 0) return;
   // What callbacks reported after this epoch's line was printed.
-  if (const auto late = new_metrics(run); !late.empty())
+  if (const auto late = new_metrics(run); !late.empty()) {
     std::cout << heading(run) << late << '\n' << std::flush;
+  }
 }
 
 TORCHLOOP_INLINE void Progress::on_fit_end(Run& run) {

@@ -32,8 +32,9 @@ class StopOnNonFinite : public Callback {
   void on_update_end(Run& run) override {
     // A process that has had no samples yet has reported nothing.
     if (run.runtime().size() > 1 && !run.means().contains(options_.metric) &&
-        run.means().names().empty())
+        run.means().names().empty()) {
       return;
+    }
     const auto total = run.means().sum(options_.metric);
     if (total.on_host()) {
       if (first_bad_ == 0 && !std::isfinite(total.value())) first_bad_ = run.updates();
@@ -67,8 +68,9 @@ class StopOnNonFinite : public Callback {
 
   static bool parameters_are_finite(Run& run) {
     std::vector<torch::Tensor> finite;
-    for (const auto& [name, parameter] : run.runtime().parameters())
+    for (const auto& [name, parameter] : run.runtime().parameters()) {
       finite.push_back(parameter.detach().isfinite().all());
+    }
     return finite.empty() || at::stack(finite).all().item<bool>();
   }
 

@@ -118,8 +118,9 @@ TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
   had_validation_ = state.contains("had_validation") && state.get<bool>("had_validation");
   // Format 1 does not say what was watched.
   if (state.contains("metric") &&
-      (state.get<std::string>("metric") != metric_ || state.get<bool>("maximize") != maximize_))
+      (state.get<std::string>("metric") != metric_ || state.get<bool>("maximize") != maximize_)) {
     return;
+  }
   best_ = state.get<double>("best");
   waited_ = state.get<std::int64_t>("waited");
 }
@@ -157,9 +158,10 @@ TORCHLOOP_INLINE void MetricWatcher::report_missing(const Run& run) {
   // A name that has never had a value is a failure, unless all that it had were provisional.
   if (!idle(run) || !had_validation_) run.history().last(metric_);
   warned_ = true;
-  if (run.runtime().rank() == 0)
+  if (run.runtime().rank() == 0) {
     TORCH_WARN(owner_, ": there is no new \"", metric_,
                "\" to watch, so it does nothing until there is");
+  }
 }
 
 }}  // namespace torchloop::v1

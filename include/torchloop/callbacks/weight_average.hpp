@@ -19,8 +19,9 @@ class WeightAverage : public Callback {
  public:
   /// By default the decay is 0.999.
   explicit WeightAverage(const WeightAverageOptions& options = {}) : decay_(options.decay) {
-    if (!(decay_ >= 0 && decay_ <= 1))
+    if (!(decay_ >= 0 && decay_ <= 1)) {
       throw Failure(c10::str("WeightAverage: decay must be from 0 to 1, got ", decay_));
+    }
   }
 
   /// After `fit`, which leaves the trained weights in the models, puts the average there.

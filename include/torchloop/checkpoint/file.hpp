@@ -42,8 +42,9 @@ inline std::string checksum_digits(std::uint32_t crc) {
   NamedTensors tensors(snapshot.tensors().begin(), snapshot.tensors().end());
   Metadata metadata{{"crc32c", std::string(no_checksum)},
                     {"torchloop", std::string(checkpoint_version)}};
-  if (snapshot.contains("fits"))
+  if (snapshot.contains("fits")) {
     metadata["fit"] = std::to_string(snapshot.get("fits/trainer").numel() - 1);
+  }
   const auto header = safetensors_header(tensors, metadata);
   const auto write = [&](const File& file) {
     file.write(header);

@@ -101,8 +101,9 @@ class CheckpointFolder {
 
   /// Once training has gone on, and that provisional value is gone from the history.
   void take_best_back() const {
-    if (std::filesystem::exists(path_ / aside_name))
+    if (std::filesystem::exists(path_ / aside_name)) {
       std::filesystem::rename(path_ / aside_name, path_ / best_name);
+    }
   }
 
  private:
@@ -128,8 +129,9 @@ class CheckpointFolder {
   std::vector<std::string> names() const {
     std::vector<std::string> names;
     if (!std::filesystem::exists(path_)) return names;
-    for (const auto& entry : std::filesystem::directory_iterator(path_))
+    for (const auto& entry : std::filesystem::directory_iterator(path_)) {
       names.push_back(entry.path().filename().string());
+    }
     return names;
   }
 

@@ -77,8 +77,9 @@ class RunChanges {
     if (!before_) return now;
     for (const auto& [name, value] : *before_) {
       const auto found = now.find(name);
-      if (found != now.end() && found->second != value && (with_modes || !is_mode(name)))
+      if (found != now.end() && found->second != value && (with_modes || !is_mode(name))) {
         changed_.insert(name);
+      }
     }
     return now;
   }

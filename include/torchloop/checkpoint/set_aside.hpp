@@ -26,8 +26,9 @@ inline void show_other_weights(State& snapshot, const Replica& replica, const St
   }
   const auto models = snapshot.get<State>("model");
   for (const auto& [name, tensor] : models.tensors()) {
-    if (const auto found = replacements.find(identity_of(tensor)); found != replacements.end())
+    if (const auto found = replacements.find(identity_of(tensor)); found != replacements.end()) {
       snapshot.set("model/" + name, found->second);
+    }
   }
 }
 

@@ -47,10 +47,12 @@ inline void visit_module(const std::string& path, torch::nn::Module& module, Set
   if (training != module.is_training()) module.train(training);
   visit_layer_options<nn::DropoutImpl, nn::Dropout2dImpl, nn::Dropout3dImpl, nn::BatchNorm1dImpl,
                       nn::BatchNorm2dImpl, nn::BatchNorm3dImpl>(path, module, visit);
-  for (const auto& item : module.named_parameters(/*recurse=*/false))
+  for (const auto& item : module.named_parameters(/*recurse=*/false)) {
     visit_frozen(path + item.key(), item.value(), visit);
-  for (const auto& child : module.named_children())
+  }
+  for (const auto& child : module.named_children()) {
     visit_module(path + child.key() + '.', *child.value(), visit);
+  }
 }
 
 inline void visit_optimizer(Updater& updater, SettingVisitor visit) {
@@ -60,8 +62,9 @@ inline void visit_optimizer(Updater& updater, SettingVisitor visit) {
   updater.clipping.max_value = visit(path + "clip_value", updater.clipping.max_value);
   const auto parameters = named_parameters_of(updater);
   visit(path + "parameters", static_cast<double>(parameters.size()));  // which cannot be set
-  for (const auto& [name, parameter] : loose_among(parameters))
+  for (const auto& [name, parameter] : loose_among(parameters)) {
     visit_frozen(path + name, parameter, visit);
+  }
   updater.rates.notice_changes(optimizer);
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
     const auto group = path + std::to_string(i) + '/';

@@ -38,8 +38,9 @@ inline State take_snapshot(const Saveables& parts, const Collectives& collective
 inline std::set<std::string> names_below(const State& state, const std::string& prefix) {
   std::set<std::string> names;
   const auto inner = state.get<State>(prefix);
-  for (const auto& entry : inner.tensors())
+  for (const auto& entry : inner.tensors()) {
     names.insert(entry.first.substr(0, entry.first.find('/')));
+  }
   return names;
 }
 
@@ -54,8 +55,9 @@ inline SavedPart saved_part(const State& snapshot, const std::string& key,
   SavedPart part{.shared = snapshot.get<State>(key),
                  .own = of_rank(collectives.rank() % ranks),
                  .new_rank = collectives.rank() >= ranks};
-  for (auto rank = collectives.rank(); rank < ranks; rank += collectives.size())
+  for (auto rank = collectives.rank(); rank < ranks; rank += collectives.size()) {
     part.inherited.push_back(of_rank(rank));
+  }
   if (ranks != collectives.size()) part.own = with_partial_sums_of(part.own, part.inherited);
   return part;
 }
@@ -65,8 +67,9 @@ inline void restore(const State& snapshot, const Saveables& parts, const Collect
   Transaction transaction;
   try {
     collectives.on_all([&] {
-      for (const auto& [key, part] : parts)
+      for (const auto& [key, part] : parts) {
         part->load(saved_part(snapshot, key, collectives), transaction);
+      }
     });
   } catch (...) {
     transaction.roll_back();

@@ -27,8 +27,9 @@ class SignalTrap {
     action.sa_flags = SA_RESTART;
     for (std::size_t i = 0; i < signals.size(); ++i) {
       sigaction(signals[i], nullptr, &earlier_[i]);
-      if (signals[i] != SIGPIPE || earlier_[i].sa_handler == SIG_DFL)
+      if (signals[i] != SIGPIPE || earlier_[i].sa_handler == SIG_DFL) {
         sigaction(signals[i], &action, nullptr);
+      }
     }
   }
 
@@ -36,8 +37,9 @@ class SignalTrap {
     const std::scoped_lock lock(mutex_);
     if (--living_ > 0) return;
     for (std::size_t i = 0; i < signals.size(); ++i) {
-      if (signals[i] != SIGPIPE || earlier_[i].sa_handler == SIG_DFL)
+      if (signals[i] != SIGPIPE || earlier_[i].sa_handler == SIG_DFL) {
         sigaction(signals[i], &earlier_[i], nullptr);
+      }
     }
   }
 

@@ -40,8 +40,9 @@ struct CpuSums {
     auto* out = sums.data_ptr<float>();
     for (std::int64_t column = 0; column < columns; ++column) {
       double total = 0;
-      for (auto i = column; i < input.numel(); i += columns)
+      for (auto i = column; i < input.numel(); i += columns) {
         total += static_cast<double>(values[i]);
+      }
       out[column] = static_cast<float>(total);
     }
     return sums;

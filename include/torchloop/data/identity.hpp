@@ -52,8 +52,9 @@ TORCHLOOP_INLINE DataIdentity identity_of_tensors(std::int64_t size,
     if (!tensor.defined() || tensor.dim() == 0 || tensor.layout() != torch::kStrided) continue;
     const auto some =
         tensor.detach().slice(0, 0, tensor.size(0), tensor.size(0) / rows + 1).cpu().contiguous();
-    for (const char byte : bytes_of(some))
+    for (const char byte : bytes_of(some)) {
       hash = (hash ^ static_cast<std::uint8_t>(byte)) * 0x100000001b3U;
+    }
   }
   return {std::to_string(size) + " with checksum " + std::to_string(hash)};
 }

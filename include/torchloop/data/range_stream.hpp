@@ -65,8 +65,9 @@ class RangeStream final : public BatchStream {
       return identity_of_tensors(std::ranges::ssize(range_), slots_of(first));
     } else {
       DataIdentity identity{.summary = typeid(Range).name(), .address = named_ ? &range_ : nullptr};
-      if constexpr (std::ranges::sized_range<Range>)
+      if constexpr (std::ranges::sized_range<Range>) {
         identity.summary += ' ' + std::to_string(std::ranges::ssize(range_));
+      }
       return identity;
     }
   }

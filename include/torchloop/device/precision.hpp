@@ -38,8 +38,9 @@ class [[nodiscard]] AutocastScope {
         was_caching_(at::autocast::is_autocast_cache_enabled()),
         previous_dtype_(at::autocast::get_autocast_dtype(type)) {
     at::autocast::set_autocast_enabled(type, precision != Precision::fp32);
-    if (precision != Precision::fp32)
+    if (precision != Precision::fp32) {
       at::autocast::set_autocast_dtype(type, detail::dtype_of(precision));
+    }
     // A cached cast outlives an update, and one made without gradients cuts the graph.
     at::autocast::set_autocast_cache_enabled(false);
   }

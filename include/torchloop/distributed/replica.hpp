@@ -28,8 +28,9 @@ struct Replica {
   NamedTensors of_all_models(NamedTensors (*of_one)(const torch::nn::Module&)) const {
     NamedTensors all;
     for (const auto& [name, module] : models) {
-      for (const auto& [key, tensor] : of_one(*module))
+      for (const auto& [key, tensor] : of_one(*module)) {
         all.emplace_back((name + '/').append(key), tensor);
+      }
     }
     return without_ties(std::move(all));
   }
@@ -86,8 +87,9 @@ struct Replica {
 class SavedBuffers {
  public:
   explicit SavedBuffers(const Replica& replica) {
-    for (const auto& buffer : replica.buffers())
+    for (const auto& buffer : replica.buffers()) {
       saved_.emplace_back(buffer, buffer.detach().clone());
+    }
   }
   void restore() const {
     for (const auto& [buffer, values] : saved_) overwrite(buffer, values);

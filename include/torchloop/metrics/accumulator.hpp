@@ -44,8 +44,9 @@ class Accumulator {
   /// Loads what `save` saved.
   void load(const State& state) {
     reset();
-    for (std::size_t i = 0; i < N; ++i)
+    for (std::size_t i = 0; i < N; ++i) {
       state_.sums[i].add_saved(state.get<State>(std::to_string(i)));
+    }
     state_.of_all_processes = !detail::is_partial_sum(state, "0");
   }
 

@@ -22,8 +22,9 @@ struct Rates {
   }
 
   void write_to(torch::optim::Optimizer& optimizer) const {
-    for (std::size_t i = 0; i < applied.size(); ++i)
+    for (std::size_t i = 0; i < applied.size(); ++i) {
       optimizer.param_groups()[i].options().set_lr(applied[i]);
+    }
   }
 
   /// A rate that somebody set on the optimizer itself becomes the group's base rate.
@@ -61,8 +62,9 @@ struct Rates {
       result.base[i] = saved_base[i] == saved_initial[i] ? initial[i] : saved_base[i];
       // So that a callback which reads the optimizer's own rate before the next update gets what it
       // would have.
-      if (i < saved_applied.size() && result.base[i] == saved_base[i])
+      if (i < saved_applied.size() && result.base[i] == saved_base[i]) {
         result.applied[i] = saved_applied[i];
+      }
     }
     result.schedule_is_from_run =
         state.contains("schedule_is_from_run") && state.get<bool>("schedule_is_from_run");

@@ -28,8 +28,9 @@ class Updater {
         replica(std::move(given_replica)),
         optimizer(std::move(given)) {
     if (replica->precision == Precision::fp16) loss_scale.emplace(replica->device);
-    if (replica->collectives.several())
+    if (replica->collectives.several()) {
       reducer_ = std::make_unique<BucketReducer>(replica->collectives);
+    }
     rates.notice_changes(*optimizer);
   }
 

@@ -63,8 +63,9 @@ TORCHLOOP_INLINE std::map<std::string, std::shared_ptr<torch::nn::Module>> Runti
 
 TORCHLOOP_INLINE std::map<std::string, Optimizer> Runtime::optimizers() const {
   std::map<std::string, Optimizer> named;
-  for (const auto& updater : state_->optimizers)
+  for (const auto& updater : state_->optimizers) {
     named.emplace(updater->name, detail::Access::make<Optimizer>(updater, state_));
+  }
   return named;
 }
 
@@ -80,8 +81,9 @@ TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Runtime::parameters() cons
 
 TORCHLOOP_INLINE State Runtime::snapshot_weights() const {
   State snapshot;
-  for (const auto& [name, tensor] : state_->replica->weights())
+  for (const auto& [name, tensor] : state_->replica->weights()) {
     snapshot.set(name, detail::host_copy(tensor));
+  }
   return snapshot;
 }
 

@@ -32,8 +32,9 @@ inline State snapshot_of(RuntimeState& runtime) {
   runtime.replica->align_once();
   auto parts = saveables_of(runtime);
   for (std::size_t number = 0; number < runtime.trainers.size(); ++number) {
-    if (auto trainer = runtime.trainers[number].lock())
+    if (auto trainer = runtime.trainers[number].lock()) {
       parts.emplace_back(c10::str("trainer/", number), trainer);
+    }
   }
   auto snapshot = take_snapshot(parts, runtime.collectives());
   snapshot.set("changed",

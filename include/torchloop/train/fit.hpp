@@ -50,8 +50,9 @@ class Fit {
             .epoch_size = train.size(),
             .call = {trainer_->number, options.epochs.value_or(-1), options.updates.value_or(-1)}};
     fit_.requests.stop = stop;
-    if (!options.epochs && !options.updates)
+    if (!options.epochs && !options.updates) {
       fit_.options.epochs = trainer_->counters.position.epoch + 1;
+    }
     std::erase_if(trainer_->records(), [](const Record& record) { return record.provisional; });
     trainer_->stopped_by().clear();
     trainer_->commit();
@@ -91,8 +92,10 @@ class Fit {
     trainer_->notify(&Callback::on_fit_begin);
     start_training();
     act_on_requests(*trainer_);
-    if (same_data && trainer_->counters.epoch_is_complete && !trainer_->stopped() && !fit_.replayed)
+    if (same_data && trainer_->counters.epoch_is_complete && !trainer_->stopped() &&
+        !fit_.replayed) {
       loop_.end_epoch();
+    }
   }
 
   /// Between `begin` and `end`, for a caller that has the batches.
@@ -107,8 +110,9 @@ class Fit {
 
   void end_epoch_if_full() {
     if (stage_ == Stage::training && !fit_.replayed && !trainer_->stopped() &&
-        trainer_->counters.position.batches >= fit_.epoch_size)
+        trainer_->counters.position.batches >= fit_.epoch_size) {
       loop_.end_epoch();
+    }
   }
 
   bool finished() const { return stage_ != Stage::training || trainer_->finished(); }
@@ -251,8 +255,9 @@ class Fit {
                          " and validation_batches ", options.validation_batches, "\nfor training ",
                          fit_.train->description(), "\nfor validation ",
                          fit_.valid != nullptr ? fit_.valid->description() : "nothing", '\n');
-    for (const auto& optimizer : trainer_->runtime_state().optimizers)
+    for (const auto& optimizer : trainer_->runtime_state().optimizers) {
       text += optimizer->description();
+    }
     return text;
   }
 

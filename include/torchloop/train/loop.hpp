@@ -21,8 +21,9 @@ class Loop {
   /// Trains to the end of the current epoch, or until the fit is finished.
   void train_epoch() {
     std::optional<DeviceBatches> batches;
-    if (counters_.position.batches > 0 && !trainer_.collectives().any(open(batches)))
+    if (counters_.position.batches > 0 && !trainer_.collectives().any(open(batches))) {
       start_epoch_afresh();
+    }
     const bool from_start = counters_.position.batches == 0;
     const auto updates_before = counters_.updates;
     if (from_start) {
@@ -83,8 +84,9 @@ class Loop {
 
   /// Updates with what has been accumulated, when no more batches will come.
   void flush() {
-    if (fit_.accumulated > 0)
+    if (fit_.accumulated > 0) {
       after_update(step_and_update(trainer_.micro_batcher, {}, counters_.means, true));
+    }
   }
 
   /// One batch and one update outside any fit: with no hooks, and in no epoch.

@@ -33,8 +33,9 @@ class MicroBatcher {
       return;
     }
     const auto& replica = *state.runtime->replica;
-    if (!start_)
+    if (!start_) {
       start_.emplace(Start{*state.tally, SavedBuffers(replica), random_state(replica.device)});
+    }
     kept_.push_back(batch);
     for (auto next = kept_.size() - 1; next < kept_.size();) {
       try {

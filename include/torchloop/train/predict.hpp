@@ -67,8 +67,9 @@ namespace torchloop { inline namespace v1 { namespace detail {
 TORCHLOOP_INLINE void read_alone(BatchStream& data, torch::Device device,
                                  c10::function_ref<void(const AnyBatch&)> use) {
   for (DeviceBatches batches(data, {}, device, Collectives({}, nullptr));
-       const auto batch = batches.next();)
+       const auto batch = batches.next();) {
     use(*batch);
+  }
 }
 
 }}}  // namespace torchloop::v1::detail

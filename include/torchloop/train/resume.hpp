@@ -35,8 +35,9 @@ class Resumption {
     }
     const auto number = match(saved);
     // The counts from which a later fit takes its default limit may be others in this run.
-    if (number > 0 && saved[number].call == fit_.call && saved[number].default_epochs >= 0)
+    if (number > 0 && saved[number].call == fit_.call && saved[number].default_epochs >= 0) {
       fit_.options.epochs = saved[number].default_epochs;
+    }
     if (number + 1 == saved.size()) go_on(saved.back(), number);
     else replay(saved[number], number);
     journal_.ended.assign(saved.begin(), saved.begin() + static_cast<std::ptrdiff_t>(number));
@@ -97,8 +98,9 @@ class Resumption {
     if (newest_) {
       for (const auto& [name, tensor] : trainer_.replica().weights()) {
         const auto key = "model/" + name;
-        if (newest_->contains(key) && newest_->get(key).sizes() == tensor.sizes())
+        if (newest_->contains(key) && newest_->get(key).sizes() == tensor.sizes()) {
           overwrite(tensor, newest_->get(key));
+        }
       }
     }
     const auto [epochs, batches, updates, samples] = entry.totals;
@@ -115,8 +117,9 @@ class Resumption {
   /// counts.
   bool take_over_from(const FitEntry& entry) {
     if (trainer_.resumed_from.contains(place_) || entry.call.trainer != trainer_.number ||
-        trainer_.counters.batches > 0)
+        trainer_.counters.batches > 0) {
       return false;
+    }
     const auto& group = trainer_.collectives();
     const bool same_job =
         names_below(newest(), "optimizer").size() == trainer_.runtime_state().optimizers.size() &&
@@ -131,8 +134,9 @@ class Resumption {
   void restore(const State& snapshot) {
     restore_runtime(trainer_.runtime_state(), snapshot, Take::everything);
     trainer_.runtime.restore_weights(snapshot.get<State>("trained"));
-    for (const auto& updater : trainer_.runtime_state().optimizers)
+    for (const auto& updater : trainer_.runtime_state().optimizers) {
       updater->rates.schedule_is_lost = updater->rates.schedule_is_from_run;
+    }
     fit_.restored_changes = snapshot.get<State>("changed");
     fit_.restored = true;
     journal_.passed_over = false;
@@ -145,9 +149,10 @@ class Resumption {
 
   const State& newest() {
     read_newest_once();
-    if (!newest_)
+    if (!newest_) {
       fail("Checkpointing: the checkpoints in ", place_.string(),
            " were removed while the run resumed");
+    }
     return *newest_;
   }
 

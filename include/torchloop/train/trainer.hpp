@@ -119,8 +119,9 @@ class Trainer {
     return [function = std::move(function)](Step& step, const detail::AnyBatch& any,
                                             std::int64_t first, std::int64_t count) mutable {
       B batch = any.as<B>();
-      if (count != any.info.samples)
+      if (count != any.info.samples) {
         batch = detail::slice_batch(std::move(batch), any.info.samples, first, count);
+      }
       if constexpr (by_value) std::invoke(function, step, std::move(batch));
       else if constexpr (std::invocable<Function&, Step&, B&>) std::invoke(function, step, batch);
     };

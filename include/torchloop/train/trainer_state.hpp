@@ -110,8 +110,9 @@ struct TrainerState final : Saveable {
   }
 
   void remember_training_data() {
-    if (counters.position.batches > 0 && training_data.summary.empty())
+    if (counters.position.batches > 0 && training_data.summary.empty()) {
       training_data = fit.train->identity();
+    }
   }
 
   void notify(CallbackList::Hook hook) {
@@ -164,12 +165,14 @@ struct TrainerState final : Saveable {
     if (!collectives().several()) {
       all = own;
     } else {
-      for (const auto& part : collectives().all_gather(Access::state(own).saved()))
+      for (const auto& part : collectives().all_gather(Access::state(own).saved())) {
         Access::state(all).add_saved(part);
+      }
     }
     std::vector<Record> made;
-    for (const auto& name : all.names())
+    for (const auto& name : all.names()) {
       made.push_back({name, counters.epochs_begun(), counters.updates, all[name], provisional});
+    }
     return made;
   }
 
@@ -232,8 +235,9 @@ struct TrainerState final : Saveable {
                 .position = {count(shared, "epochs"), count(own, "epoch_batches"),
                              count(own, "epoch_samples")},
                 .stream = own.get<State>("epoch_random")};
-    for (const auto& part : inherited)
+    for (const auto& part : inherited) {
       Access::state(counters.means).add_saved(part.get<State>("means"));
+    }
     // Format 1 has neither of these.
     counters.epoch_is_complete =
         shared.contains("epoch_is_complete") && count(shared, "epoch_is_complete") != 0;
