@@ -132,10 +132,13 @@ class Replayer {
 
   void play(Step& step, const Tape& tape) const {
     const NoAutocast no_autocast;
+    const auto& state = Access::state(step);
     for (const auto& [updater, gradients, weight] : tape.backwards) {
-      updater->accept(gradients, weight.value_or(Access::state(step).samples));
+      updater->accept(gradients, weight.value_or(Number(state.samples)));
     }
-    for (const auto& [name, value, weight] : tape.means) step.mean(name, value, weight);
+    for (const auto& [name, value, weight] : tape.means) mean(state, name, value, weight);
+    for (const auto& [condition, message] : tape.warnings)
+      state.runtime->replica->warnings.give_if(condition, message);
   }
 
   FindCapturer find_;

@@ -44,6 +44,7 @@ inline void save_optimizer(Updater& updater, State& state) {
   state.set("class", class_name(typeid(optimizer)));
   state.set("updates", updater.updates);
   state.set("rates", updater.rates.saved());
+  if (updater.group_unit != 0) state.set("group_unit", updater.group_unit);
   if (updater.loss_scale) state.set("loss_scale", updater.loss_scale->saved());
   const auto parameters = named_parameters_of(updater);
   for (const auto& [name, parameter] : loose_among(parameters)) {
@@ -101,11 +102,13 @@ inline void load_optimizer(Updater& updater, const State& saved, Transaction& tr
   transaction.on_commit([&updater, states, loose = std::move(loose),
                          updates = saved.get<std::int64_t>("updates"),
                          rates = updater.rates.loaded(saved.get<State>("rates")),
+                         unit = saved.contains("group_unit") ? saved.get<double>("group_unit") : 0,
                          scale = saved.get<State>("loss_scale")] {
     updater.discard();
     loose.run();
     updater.optimizer->state() = std::move(*states);
     updater.updates = updates;
+    updater.group_unit = unit;
     updater.rates = rates;
     updater.rates.write_to(*updater.optimizer);
     if (updater.loss_scale && scale.contains("scale")) updater.loss_scale->load(scale);

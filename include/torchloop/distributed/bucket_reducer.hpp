@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <torchloop/core/scaling.hpp>
 #include <torchloop/distributed/collectives.hpp>
 #include <torchloop/distributed/gradient_reducer.hpp>
 #include <vector>
@@ -54,29 +55,29 @@ class BucketReducer final : public GradientReducer {
 
   bool started() const override { return taken_; }
 
-  double finish(double factor, const Number& weight) override {
+  std::vector<double> finish(double factor, const std::vector<double>& numbers) override {
     start(factor);
-    std::vector<double> control;
-    control.reserve(slots_.size() + 2);
+    auto control = numbers;
     bool late = false;  // another backward pass ran after the buckets had left
     for (const auto& slot : slots_) {
       late = late || slot.parameter.grad().defined();
       control.push_back(slot.filled || slot.parameter.grad().defined());
     }
-    control.insert(control.end(), {late ? 1. : 0., weight.value()});
+    control.push_back(late ? 1 : 0);
     control = collectives_.all_reduce(std::move(control));
     wait();
-    if (control[slots_.size()] > 0) add_late(factor);
+    if (control.back() > 0) add_late(factor);
+    for (std::size_t i = 0; i < slots_.size(); ++i)
+      slots_[i].used = control[numbers.size() + i] > 0;
+    control.resize(numbers.size());
+    return control;
+  }
 
-    const double total = control.back();
-    if (total > 0) {
-      for (const auto& bucket : buckets_) bucket.flat.mul_(1 / total);
-      for (std::size_t i = 0; i < slots_.size(); ++i) {
-        const auto& [parameter, view, bucket, filled] = slots_[i];
-        if (control[i] > 0) parameter.mutable_grad() = view.to(parameter.scalar_type());
-      }
+  void hand_back(const Number& factor) override {
+    for (const auto& bucket : buckets_) scale({bucket.flat}, factor);
+    for (const auto& slot : slots_) {
+      if (slot.used) slot.parameter.mutable_grad() = slot.view.to(slot.parameter.scalar_type());
     }
-    return total;
   }
 
   void abandon() override {
@@ -97,6 +98,8 @@ class BucketReducer final : public GradientReducer {
     torch::Tensor view;
     std::size_t bucket = 0;
     bool filled = false;
+    /// By any process, in the update that was finished last.
+    bool used = false;
   };
 
   struct Bucket {

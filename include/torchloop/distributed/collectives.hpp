@@ -43,6 +43,12 @@ class Collectives {
 
   bool any(bool flag) const { return several() ? all_reduce({flag ? 1. : 0.})[0] > 0 : flag; }
 
+  double largest(double own) const {
+    std::vector<double> values(static_cast<std::size_t>(size()));
+    values[static_cast<std::size_t>(rank())] = own;
+    return std::ranges::max(all_reduce(std::move(values)));
+  }
+
   /// Each process's text, by rank.
   std::vector<std::string> all_gather(const std::string& own) const {
     if (!several()) return {own};

@@ -23,9 +23,11 @@ class GradientReducer {
   virtual void start(double factor) = 0;
   /// Whether `start` has been called for this update.
   virtual bool started() const = 0;
-  /// Leaves sum(w g) / sum(w) in each parameter that any process used, and returns sum(w).
-  /// `weight` is this process's part of that sum.
-  virtual double finish(double factor, const Number& weight) = 0;
+  /// Waits for the gradients' sums. It also sums `numbers` over the processes, in a message that it
+  /// sends anyway, and returns those sums.
+  virtual std::vector<double> finish(double factor, const std::vector<double>& numbers) = 0;
+  /// After `finish`: leaves sum(w g) times `factor` in each parameter that any process used.
+  virtual void hand_back(const Number& factor) = 0;
   /// Forgets an update that will not be finished.
   virtual void abandon() = 0;
 };

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
 
 #include <memory>
 #include <string>
+#include <torchloop/core/late_warnings.hpp>
 #include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
@@ -74,6 +76,8 @@ struct Replica {
   Precision precision;
   Collectives collectives;
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
+  std::vector<std::shared_ptr<torch::optim::Optimizer>> optimizers{};
+  LateWarnings warnings{};
   /// This process's fraction of the batch that `Runtime::batches` gave last. `Optimizer::backward`
   /// is not given the batch, and takes this as its default weight.
   double batch_fraction = 1;

@@ -8,6 +8,14 @@
 
 namespace torchloop { inline namespace v1 {
 
+/// What a loss or a metric of one's own returns to `supervised`, where it is no mean over the
+/// batch's samples.
+struct WeightedMean {
+  torch::Tensor value;
+  /// What `value` was divided by, such as the number of tokens.
+  Number weight;
+};
+
 /// The type of `cross_entropy`.
 struct CrossEntropy {
   static constexpr std::string_view name = "cross_entropy";
@@ -47,19 +55,21 @@ struct NamedMetric {
   auto operator()(const auto& output, const auto& target) const { return function(output, target); }
 };
 
-/// The mean cross-entropy of scores [N, C, ...] against class indices or probabilities.
+/// The mean cross-entropy of scores [N, C, ...] against class indices or probabilities. A target of
+/// -100 is padding, and is left out.
 inline constexpr CrossEntropy cross_entropy{};
 
 /// The mean squared error of two tensors of one shape.
 inline constexpr MeanSquaredError mse{};
 
-/// The fraction of samples whose highest score is the target's class.
+/// The fraction of targets whose class has the highest score. A target that is no class, such as
+/// -100, is left out.
 inline constexpr Accuracy accuracy{};
 
 /// The mean absolute error of two tensors of one shape.
 inline constexpr MeanAbsoluteError mae{};
 
-/// The fraction of samples whose class is among the `k` highest scores, named "top5_accuracy".
+/// Like `accuracy`, for a class among the `k` highest scores. It is named "top5_accuracy".
 inline TopKAccuracy top_k(std::int64_t k) {
   detail::require_positive("top_k", "k", k);
   return {c10::str("top", k, "_accuracy"), k};
@@ -107,14 +117,14 @@ TORCHLOOP_INLINE torch::Tensor MeanAbsoluteError::operator()(const torch::Tensor
 TORCHLOOP_INLINE torch::Tensor Accuracy::operator()(const torch::Tensor& output,
                                                     const torch::Tensor& target) const {
   const auto classes = detail::true_classes(name, output, target);
-  return (output.argmax(1) == classes).mean(detail::wide_float(output.device()));
+  return detail::share_of_hits(output.argmax(1) == classes, classes, output.size(1));
 }
 
 TORCHLOOP_INLINE torch::Tensor TopKAccuracy::operator()(const torch::Tensor& output,
                                                         const torch::Tensor& target) const {
   const auto classes = detail::true_classes(name, output, target).unsqueeze(1);
   const auto best = std::get<1>(output.topk(std::min(k, output.size(1)), 1));
-  return (best == classes).any(1).mean(detail::wide_float(output.device()));
+  return detail::share_of_hits((best == classes).any(1), classes, output.size(1));
 }
 
 }}  // namespace torchloop::v1

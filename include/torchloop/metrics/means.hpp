@@ -5,6 +5,7 @@
 #include <string_view>
 #include <torchloop/core/access.hpp>
 #include <torchloop/metrics/sum.hpp>
+#include <torchloop/metrics/weight.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 {
@@ -23,21 +24,36 @@ struct Tally {
     std::string name;
     Sum total{};
     Sum weight{};
+    /// The `Weight::unit` that both sums are in, or 0 before it is known.
+    double unit = 0;
   };
 
   void add(std::string_view prefix, std::string_view name, const Number& value,
-           const Number& weight) {
-    if (weight.on_host()) require_not_negative("mean", "weight", weight.value());
+           const Weight& weight) {
+    const auto& count = weight.count;
+    if (count.on_host()) require_not_negative("mean", "weight", count.value());
     auto& entry = find_or_add(prefix, name);
-    entry.weight.add_scaled(weight, 1);
+    if (entry.unit == 0) entry.unit = weight.unit;
+    const double on_host =
+        (count.on_host() ? count.value() : 1) / (weight.unit == 0 ? 1 : entry.unit);
+    const auto& on_device = count.on_host() ? weight.fraction : count.tensor();
     // 0 * NaN is NaN, so a value of weight 0 is left out and not scaled.
-    if (!weight.on_host()) {
-      const auto& factor = weight.tensor();
-      const auto wide = value.to(factor.device(), wide_float(factor.device()));
-      entry.total.add((wide * factor).masked_fill_(factor == 0, 0));
-    } else if (weight.value() != 0) {
-      entry.total.add_scaled(value, weight.value());
+    if (on_device.defined()) {
+      const auto wide = value.to(on_device.device(), wide_float(on_device.device()));
+      entry.total.add_scaled((wide * on_device).masked_fill_(on_device == 0, 0), on_host);
+      entry.weight.add_scaled(on_device, on_host);
+    } else if (on_host != 0) {
+      entry.total.add_scaled(value, on_host);
+      entry.weight.add_scaled(on_host, 1);
     }
+  }
+
+  /// For a value that adds up over the parts of a batch. Each batch counts by its samples.
+  void add_part(std::string_view prefix, std::string_view name, const Number& value,
+                std::int64_t part_samples, std::int64_t batch_samples) {
+    auto& entry = find_or_add(prefix, name);
+    entry.total.add_scaled(value, static_cast<double>(batch_samples));
+    entry.weight.add_scaled(part_samples, 1);
   }
 
   Entry& find_or_add(std::string_view prefix, std::string_view name) {
@@ -61,6 +77,7 @@ struct Tally {
       state.set(c10::str(i, "/name"), entries[i].name);
       state.set(c10::str(i, "/total"), entries[i].total.saved());
       state.set(c10::str(i, "/weight"), entries[i].weight.saved());
+      if (entries[i].unit != 0) state.set(c10::str(i, "/unit"), entries[i].unit);
     }
     return state;
   }
@@ -68,8 +85,12 @@ struct Tally {
   void add_saved(const State& state) {
     for (std::size_t i = 0; state.contains(c10::str(i)); ++i) {
       auto& entry = find_or_add("", state.get<std::string>(c10::str(i, "/name")));
-      entry.total.add_saved(state.get<State>(c10::str(i, "/total")));
-      entry.weight.add_saved(state.get<State>(c10::str(i, "/weight")));
+      const double unit =
+          state.contains(c10::str(i, "/unit")) ? state.get<double>(c10::str(i, "/unit")) : 0;
+      if (entry.unit == 0) entry.unit = unit;
+      const double factor = unit == 0 ? 1 : unit / entry.unit;
+      entry.total.add_saved(state.get<State>(c10::str(i, "/total")), factor);
+      entry.weight.add_saved(state.get<State>(c10::str(i, "/weight")), factor);
     }
   }
 

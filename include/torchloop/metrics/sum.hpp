@@ -51,9 +51,10 @@ class Sum {
     return state;
   }
 
-  void add_saved(const State& state) {
+  /// `factor` is for sums that have no integers.
+  void add_saved(const State& state, double factor = 1) {
     whole_ += state.get<std::int64_t>("whole");
-    real_ += state.get<double>("real");
+    real_ += state.get<double>("real") * factor;
   }
 
  private:

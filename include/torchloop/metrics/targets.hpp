@@ -3,7 +3,7 @@
 #include <torch/types.h>
 
 #include <string_view>
-#include <torchloop/core/failure.hpp>
+#include <torchloop/core/number.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -28,6 +28,13 @@ inline bool check_classes(std::string_view operation, const torch::Tensor& outpu
 inline torch::Tensor true_classes(std::string_view operation, const torch::Tensor& output,
                                   const torch::Tensor& target) {
   return check_classes(operation, output, target) ? target.argmax(1) : target.to(torch::kLong);
+}
+
+/// Of the targets that are one of so many `classes`; NaN where none is.
+inline torch::Tensor share_of_hits(const torch::Tensor& hits, const torch::Tensor& target,
+                                   std::int64_t classes) {
+  const auto wide = wide_float(hits.device());
+  return hits.sum(wide) / (target.clamp(0, classes - 1) == target).sum(wide);
 }
 
 inline void require_same_shape(std::string_view operation, const torch::Tensor& output,

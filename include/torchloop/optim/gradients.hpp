@@ -1,96 +1,30 @@
 #pragma once
 
-#include <torch/csrc/autograd/autograd.h>
-#include <torch/optim/optimizer.h>
-
 #include <functional>
 #include <memory>
-#include <torchloop/core/number.hpp>
-#include <torchloop/core/weights.hpp>
-#include <torchloop/device/precision.hpp>
-#include <unordered_map>
-#include <vector>
+#include <torchloop/core/scaling.hpp>
+#include <torchloop/metrics/weight.hpp>
+#include <torchloop/optim/backward.hpp>
+#include <torchloop/optim/gradient_hooks.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-inline Tensors trainable_parameters(const torch::optim::Optimizer& optimizer) {
-  Tensors parameters;
-  for (const auto& group : optimizer.param_groups()) {
-    for (const auto& parameter : group.params()) {
-      if (parameter.requires_grad()) parameters.push_back(parameter);
-    }
+/// The sum of an update's weights.
+struct TotalWeight {
+  /// As if each `Weight::fraction` were 1.
+  Number count;
+  /// On the device: what the fractions take off that. Undefined where none matters.
+  torch::Tensor shortfall{};
+  bool summed = false;
+
+  /// The factor that turns sum(w g) / `reference` into the update's gradient. `read_count` is the
+  /// value of `count`, and is not 0.
+  Number factor(double reference, double read_count) const {
+    if (summed) return reference;
+    if (!shortfall.defined()) return reference / read_count;
+    const auto rest = read_count - shortfall;
+    return (at::full_like(rest, reference) / rest).masked_fill_(rest <= 0, 0);
   }
-  return parameters;
-}
-
-inline void require_loss(const torch::Tensor& loss) {
-  require(loss.defined(), "backward: the loss is an undefined tensor");
-  require(loss.numel() == 1, "backward: the loss must be one number, got shape ", loss.sizes());
-  require(loss.requires_grad(),
-          "backward: the loss has no gradient; it was detached, or computed with gradients off");
-}
-
-/// The scope of a backward pass: no autocast, and on the caller's thread, where hooks may talk to
-/// MPI and no other thread needs waking.
-class [[nodiscard]] BackwardScope {
- public:
-  BackwardScope() { c10::AutogradState::get_tls_state().set_multithreading_enabled(false); }
-  ~BackwardScope() { c10::AutogradState::get_tls_state().set_multithreading_enabled(threaded_); }
-  BackwardScope(const BackwardScope&) = delete;
-  BackwardScope& operator=(const BackwardScope&) = delete;
-
- private:
-  NoAutocast no_autocast_;
-  bool threaded_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
-};
-
-/// What the backward pass starts from. It is undefined for 1.
-inline torch::Tensor backward_seed(const torch::Tensor& loss, double factor,
-                                   const torch::Tensor& loss_scale) {
-  if (!loss_scale.defined()) return factor == 1 ? torch::Tensor() : at::full_like(loss, factor);
-  return (loss_scale * factor).to(loss.options()).reshape(loss.sizes());
-}
-
-/// Passes each parameter's gradient through a function as it arrives. The hooks stay, because
-/// LibTorch keeps a slot for every hook that was ever removed.
-class GradientHooks {
- public:
-  using Function = std::function<torch::Tensor(std::size_t, const torch::Tensor&)>;
-
-  GradientHooks() = default;
-  GradientHooks(const GradientHooks&) = delete;
-  GradientHooks& operator=(const GradientHooks&) = delete;
-
-  /// `function` is called with a parameter's index until the result is destroyed.
-  [[nodiscard]] std::shared_ptr<Function> attach(const Tensors& parameters, Function function) {
-    auto attached = std::make_shared<Function>(std::move(function));
-    for (std::size_t i = 0; i < parameters.size(); ++i) {
-      auto& hook = hooks_[parameters[i].unsafeGetTensorImpl()];
-      if (!hook) hook = install(parameters[i]);
-      hook->index = i;
-      hook->function = attached;
-    }
-    return attached;
-  }
-
- private:
-  struct Hook {
-    torch::Tensor parameter;
-    std::size_t index = 0;
-    std::weak_ptr<Function> function{};
-  };
-
-  static std::shared_ptr<Hook> install(const torch::Tensor& parameter) {
-    auto hook = std::make_shared<Hook>(Hook{parameter});
-    parameter.register_hook([weak = std::weak_ptr(hook)](const torch::Tensor& gradient) {
-      const auto live = weak.lock();
-      const auto function = live ? live->function.lock() : nullptr;
-      return function && gradient.defined() ? (*function)(live->index, gradient) : gradient;
-    });
-    return hook;
-  }
-
-  std::unordered_map<const void*, std::shared_ptr<Hook>> hooks_;
 };
 
 /// Adds up weighted gradients for one update. The parameters hold sum(w g) / reference, where the
@@ -99,11 +33,18 @@ class WeightedGradients {
  public:
   using Arrived = std::function<void(std::size_t, const torch::Tensor&)>;
 
+  /// With `alone`, no other process adds to these gradients.
+  explicit WeightedGradients(bool alone) : alone_(alone) {}
+
   /// Whether there was a backward pass since the last `clear`.
   bool pending() const { return pending_; }
   const Tensors& parameters() const { return parameters_; }
   double reference() const { return reference_ == 0 ? 1 : reference_; }
-  Number weight() const { return on_device_.defined() ? Number(on_device_ + on_host_) : on_host_; }
+  /// The `Weight::unit` that the weights are added up in, or 0.
+  double unit() const { return unit_; }
+  TotalWeight total() const {
+    return {on_device_.defined() ? Number(on_device_ + on_host_) : on_host_, shortfall_, summed_};
+  }
 
   void begin(const torch::optim::Optimizer& optimizer) {
     if (pending_) return;
@@ -116,9 +57,10 @@ class WeightedGradients {
   }
 
   /// `arrived`, if given, sees each gradient before it is added to its parameter's.
-  void backward(const torch::Tensor& loss, const Number& weight, const torch::Tensor& loss_scale,
+  void backward(const torch::Tensor& loss, const Weight& given, const torch::Tensor& loss_scale,
                 bool retain_graph, const Arrived& arrived) {
-    const double factor = admit(weight);
+    const auto weight = in_units(given);
+    const auto [factor, fraction] = admit(weight, given);
     if (factor == 0) return;
     const BackwardScope scope;
     std::shared_ptr<GradientHooks::Function> attached;
@@ -130,15 +72,21 @@ class WeightedGradients {
       });
     }
     const auto wide = at_least_float(loss);
-    torch::autograd::backward({wide}, {backward_seed(wide, factor, loss_scale)}, retain_graph,
+    auto seed = backward_seed(wide, factor, loss_scale);
+    if (fraction.defined())
+      seed = (seed.defined() ? seed * fraction : fraction).to(wide.options()).reshape(wide.sizes());
+    torch::autograd::backward({wide}, {seed}, retain_graph,
                               /*create_graph=*/false, parameters_);
   }
 
   /// Adds gradients that a captured step computed. They land at the same addresses in every
   /// update, so that the update can be captured too.
-  void accept(const Tensors& gradients, const Number& weight) {
-    const double factor = admit(weight);
+  void accept(const Tensors& gradients, const Weight& given) {
+    const auto weight = in_units(given);
+    const auto [factor, fraction] = admit(weight, given);
     if (factor == 0) return;
+    if (unapplied_fraction_.defined())
+      unapplied_fraction_ = unapplied_fraction_.clone();  // the next replay overwrites it
     kept_.resize(parameters_.size());
     Tensors fresh, sums, terms;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
@@ -149,6 +97,7 @@ class WeightedGradients {
       terms.push_back(weight.on_host() ? gradients[i] : weigh(gradients[i], weight.tensor()));
     }
     if (sums.empty()) return;
+    if (fraction.defined()) terms = at::_foreach_mul(terms, as_factor_of(terms, fraction));
     if (fresh.size() == sums.size() && factor == 1) {
       at::_foreach_copy_(sums, terms);
       return;
@@ -186,13 +135,44 @@ class WeightedGradients {
     if (pending_) drop_gradients();
     stash_.clear();
     on_device_.reset();
-    reference_ = on_host_ = 0;
-    pending_ = false;
+    shortfall_.reset();
+    unapplied_fraction_.reset();
+    reference_ = on_host_ = unit_ = 0;
+    pending_ = summed_ = false;
   }
 
  private:
-  /// Counts the weight, and returns the factor on the loss: 0 for a batch that adds nothing.
-  double admit(const Number& weight) {
+  Number in_units(const Weight& weight) {
+    if (weight.unit == 0) return weight.count;
+    if (unit_ == 0) unit_ = weight.unit;
+    return weight.count.on_host() ? Number(weight.count.value() / unit_)
+                                  : weight.count.tensor() / unit_;
+  }
+
+  /// Counts the weight, and returns the factors on the loss. The one on the host is 0 for a batch
+  /// that adds nothing, and the one on the device may be undefined.
+  std::pair<double, torch::Tensor> admit(const Number& count, const Weight& weight) {
+    const bool first = reference_ == 0;
+    require(first || summed_ == weight.summed,
+            "backward: one update cannot have both a loss that is a sum and one that is a mean");
+    summed_ = weight.summed;
+    if (const auto earlier = std::exchange(unapplied_fraction_, {}); earlier.defined()) {
+      scale(list(), earlier);
+      shortfall_ = (1 - earlier) * on_host_;
+    }
+    const double factor = admit_count(weight.summed ? 1 : count);
+    if (!weight.fraction.defined() || factor == 0) return {factor, {}};
+    // Most updates have one batch, whose weight then cancels out.
+    if (first && alone_) {
+      unapplied_fraction_ = weight.fraction;
+      return {factor, {}};
+    }
+    const auto missing = (1 - weight.fraction) * count.value();
+    shortfall_ = shortfall_.defined() ? shortfall_ + missing : missing;
+    return {factor, weight.fraction};
+  }
+
+  double admit_count(const Number& weight) {
     if (!weight.on_host()) {
       const auto& tensor = weight.tensor();
       const auto wide = tensor.to(wide_float(tensor.device()));
@@ -201,7 +181,6 @@ class WeightedGradients {
       return 1;
     }
     const double value = weight.value();
-
     if (value > 2 * reference_) {
       if (reference_ != 0) {
         for (const auto& gradient : list()) gradient.mul_(reference_ / value);
@@ -232,7 +211,10 @@ class WeightedGradients {
   GradientHooks hooks_;
   double reference_ = 0;
   double on_host_ = 0;
-  torch::Tensor on_device_;
+  double unit_ = 0;
+  torch::Tensor on_device_, shortfall_, unapplied_fraction_;
+  bool alone_;
+  bool summed_ = false;
   bool pending_ = false;
 };
 

@@ -26,7 +26,8 @@ class Updater {
           std::shared_ptr<torch::optim::Optimizer> given)
       : name(std::move(given_name)),
         replica(std::move(given_replica)),
-        optimizer(std::move(given)) {
+        optimizer(std::move(given)),
+        gradients_(!replica->collectives.several()) {
     if (replica->precision == Precision::fp16) loss_scale.emplace(replica->device);
     if (replica->collectives.several()) {
       reducer_ = std::make_unique<BucketReducer>(replica->collectives);
@@ -38,27 +39,29 @@ class Updater {
   torch::Tensor scale() const { return loss_scale ? loss_scale->scale() : torch::Tensor(); }
 
   /// With `overlap`, gradients go to the other processes as they arrive.
-  void backward(const torch::Tensor& loss, const Number& weight, bool retain_graph, bool overlap) {
-    if (!adds_nothing(weight)) require_loss(loss);
+  void backward(const torch::Tensor& loss, const Weight& weight, bool retain_graph, bool overlap) {
+    if (!adds_nothing(weight.count)) require_loss(loss);
+    last_unit_ = weight.unit;
     try {
       const Stashed own(*this);
       WeightedGradients::Arrived arrived;
       if (overlap && replica->collectives.several() && !reducer_->started()) {
         prepare_reducer();
         arrived = [this](std::size_t index, const torch::Tensor& gradient) {
-          reducer_->on_gradient(index, gradient, gradients_.reference());
+          reducer_->on_gradient(index, gradient, factor_to_send());
         };
       }
       gradients_.backward(loss, weight, scale(), retain_graph, arrived);
-      if (arrived) reducer_->start(gradients_.reference());
+      if (arrived) reducer_->start(factor_to_send());
     } catch (...) {
       discard();  // some parameters have this batch's gradient, and some do not
       throw;
     }
   }
 
-  void accept(const Tensors& gradients, const Number& weight) {
-    adds_nothing(weight);
+  void accept(const Tensors& gradients, const Weight& weight) {
+    adds_nothing(weight.count);
+    last_unit_ = weight.unit;
     const Stashed own(*this);
     gradients_.accept(gradients, weight);
   }
@@ -109,6 +112,9 @@ class Updater {
   std::optional<LossScale> loss_scale;
   std::int64_t updates = 0;
   torch::Tensor gradient_norm;
+  /// The `Weight::unit` in which several processes add up their weights, or 0 before they have
+  /// agreed on one. It decides how the sums round, so checkpoints keep it.
+  double group_unit = 0;
   /// Whether another optimizer trains one of these parameters too.
   bool shares_parameters = false;
   /// Set by a captured step, and never unset: a recorded update reads its rate in fp32, so going
@@ -142,31 +148,52 @@ class Updater {
 
   void prepare_reducer() {
     replica->align_once();
+    if (group_unit == 0) group_unit = replica->collectives.largest(last_unit_ > 0 ? last_unit_ : 1);
     if (!reducer_->set_parameters(gradients_.parameters())) return;
     replica->collectives.require_same(description());
     // `align` covers the models, but an optimizer may also train tensors that are in none.
     replica->collectives.broadcast(gradients_.parameters());
   }
 
+  double to_group_units() const {
+    return gradients_.unit() == 0 ? 1 : gradients_.unit() / group_unit;
+  }
+
+  /// Turns this process's gradients into its part of sum(w g), with w in the group's units.
+  double factor_to_send() const { return gradients_.reference() * to_group_units(); }
+
+  /// Leaves the whole group's mean in the parameters, and returns the sum of its weights.
+  double average_over_group() {
+    if (!reducer_->started()) prepare_reducer();
+    const auto own = gradients_.total();
+    const auto sums = reducer_->finish(
+        factor_to_send(), {own.count.value() * to_group_units(), own.shortfall.defined() ? 1. : 0.,
+                           own.summed ? 1. : 0.});
+    TotalWeight all{.count = sums[0], .summed = sums[2] > 0};
+    if (sums[1] > 0) {
+      all.shortfall = own.shortfall.defined()
+                          ? own.shortfall * to_group_units()
+                          : Number(0).to(replica->device, wide_float(replica->device));
+      replica->collectives.start_all_reduce(all.shortfall)();
+    }
+    if (sums[0] > 0) reducer_->hand_back(all.factor(1, sums[0]));
+    return sums[0];
+  }
+
   /// The gradients of this update, or none where it is skipped.
   Tensors averaged() {
-    auto weight = gradients_.weight();
-    auto reference = gradients_.reference();
-    if (replica->collectives.several()) {
-      if (!reducer_->started()) prepare_reducer();
-      reference = reducer_->finish(reference, weight);
-      weight = reference;
-    }
+    const bool several = replica->collectives.several();
+    const auto weight = several ? TotalWeight{average_over_group()} : gradients_.total();
     auto gradients = gradients_.list();
     if (gradients.empty()) return {};
 
     const auto overflow = loss_scale ? loss_scale->unscale(gradients) : torch::Tensor();
-    const auto [total, overflowed] = read_together(weight, overflow);
-    require_not_negative("backward", "the sum of the weights", total);
-    if (total == 0) return {};
+    const auto [count, overflowed] = read_together(weight.count, overflow);
+    require_not_negative("backward", "the sum of the weights", count);
+    if (count == 0) return {};
     if (loss_scale) loss_scale->adapt(overflow, overflowed);
     if (overflowed) return {};
-    if (reference != total) at::_foreach_mul_(gradients, reference / total);
+    if (!several) detail::scale(gradients, weight.factor(gradients_.reference(), count));
     return gradients;
   }
 
@@ -198,6 +225,7 @@ class Updater {
   WeightedGradients gradients_;
   std::unique_ptr<GradientReducer> reducer_;  // with several processes
   UpdateGraph graph_;
+  double last_unit_ = 0;
 };
 
 }}}  // namespace torchloop::v1::detail

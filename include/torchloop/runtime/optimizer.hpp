@@ -80,7 +80,7 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
                                           const BackwardOptions& options) const {
   const double fraction = state_->replica->batch_fraction;
-  state_->backward(loss, fraction == 0 ? 0 : options.weight.value_or(fraction),
+  state_->backward(loss, fraction == 0 ? Number(0) : options.weight.value_or(fraction),
                    options.retain_graph, /*overlap=*/false);
 }
 

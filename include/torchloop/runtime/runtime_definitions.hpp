@@ -29,7 +29,10 @@ TORCHLOOP_INLINE Precision Runtime::precision() const { return state_->replica->
 TORCHLOOP_INLINE std::int64_t Runtime::rank() const { return state_->collectives().rank(); }
 TORCHLOOP_INLINE std::int64_t Runtime::size() const { return state_->collectives().size(); }
 TORCHLOOP_INLINE std::string Runtime::describe() const { return detail::describe(*state_); }
-TORCHLOOP_INLINE void Runtime::synchronize() const { detail::synchronize(device()); }
+TORCHLOOP_INLINE void Runtime::synchronize() const {
+  detail::synchronize(device());
+  state_->replica->warnings.read_conditions();
+}
 
 TORCHLOOP_INLINE void Runtime::add_model(const std::string& name,
                                          std::shared_ptr<torch::nn::Module> module,
@@ -154,6 +157,7 @@ TORCHLOOP_INLINE void Runtime::on_rank_zero(const std::function<void()>& work) c
 TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path,
                                     const SaveOptions& options) const {
   const auto& collectives = detail::outside_step(*state_, "save");
+  state_->replica->warnings.read_conditions();
   auto snapshot = detail::snapshot_of(*state_);
   collectives.on_rank_zero([&] {
     detail::show_other_weights(snapshot, *state_->replica, options.weights);

@@ -55,6 +55,7 @@ struct RuntimeState {
         }
       }
     }
+    replica->optimizers.push_back(added->optimizer);
     return optimizers.emplace_back(std::move(added));
   }
 

@@ -79,6 +79,7 @@ class MicroBatcher {
     const auto& replica = *runtime.replica;
     const auto scope = autocast_unless_fp32(replica.device, replica.precision);
     const auto samples = batch.info.samples;
+    state.batch = batch.info;
     runtime.inside_step = true;
     const auto left = c10::make_scope_exit([&] { runtime.inside_step = false; });
     // A filler is run so that whatever the step function counts stays the same on all processes.
@@ -97,6 +98,7 @@ class MicroBatcher {
     for (Shard slice{0, slices}; slice.rank < slices; ++slice.rank) {
       const auto [first, count] = slice.of(samples);
       state.samples = count;
+      state.first_row = first;
       state.overlap = overlap && slice.rank + 1 == slices;
       auto step = Access::make<Step>(state);
       function(step, batch, first, count);

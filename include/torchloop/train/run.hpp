@@ -119,7 +119,7 @@ TORCHLOOP_INLINE void Run::mean(std::string_view name, const Number& value) {
   auto& fit = state_.fit;
   fit.recorded_means_changed = fit.recorded_means.has_value();
   auto& means = fit.recorded_means ? *fit.recorded_means : state_.counters.means;
-  detail::Access::state(means).add("train/", name, value, 1);
+  detail::Access::state(means).add("train/", name, value, Number(1));
 }
 
 TORCHLOOP_INLINE void Run::start_timing() { state_.timer.start(runtime().device()); }

@@ -22,11 +22,20 @@ struct StepState {
   bool training = false;
   /// 0 for a filler, which adds nothing.
   std::int64_t samples = 0;
+  /// Where this slice starts among this process's `batch.samples` rows.
+  std::int64_t first_row = 0;
+  BatchInfo batch{};
   /// Whether gradients may go to the other processes while the backward pass still runs.
   bool overlap = false;
   /// Where the step's requests go while it is being captured.
   Tape* tape = nullptr;
 };
+
+/// `Step::minimize` and `Step::mean`. With no weight, the slice counts by its samples.
+void minimize(const StepState& step, const Optimizer& optimizer, const torch::Tensor& loss,
+              const std::optional<Weight>& weight, bool retain_graph);
+void mean(const StepState& step, std::string_view name, const Number& value,
+          const std::optional<Weight>& weight);
 
 }  // namespace detail
 
@@ -43,12 +52,16 @@ class Step {
   /// Adds the gradient of `loss` to this optimizer's parameters, and to no others. The update
   /// follows once the step has returned. During evaluation it does nothing.
   void minimize(const Optimizer& optimizer, const torch::Tensor& loss,
-                const BackwardOptions& options = {});
+                const BackwardOptions& options = {}) {
+    detail::minimize(state_, optimizer, loss, options.weight, options.retain_graph);
+  }
 
   /// Reports a mean over this batch, as "train/NAME" or "valid/NAME". Its weight in the epoch's
   /// mean is by default the batch's sample count. Nothing waits for the device.
   void mean(std::string_view name, const Number& value,
-            const std::optional<Number>& weight = std::nullopt);
+            const std::optional<Number>& weight = std::nullopt) {
+    detail::mean(state_, name, value, weight);
+  }
 
  private:
   friend detail::Access;
@@ -71,33 +84,32 @@ using StepFunction =
 #include <torchloop/runtime/runtime_state.hpp>
 #include <torchloop/train/tape.hpp>
 
-namespace torchloop { inline namespace v1 {
+namespace torchloop { inline namespace v1 { namespace detail {
 
-TORCHLOOP_INLINE void Step::minimize(const Optimizer& optimizer, const torch::Tensor& loss,
-                                     const BackwardOptions& options) {
-  const auto& updater = detail::Access::state(optimizer);
-  detail::require(updater->replica == state_.runtime->replica, "minimize: optimizer \"",
-                  updater->name, "\" belongs to another Runtime than this Trainer");
-  if (!state_.training || state_.samples == 0) return;
-  if (state_.tape != nullptr) {
-    state_.tape->minimize(updater, loss, options);
+TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer,
+                               const torch::Tensor& loss, const std::optional<Weight>& weight,
+                               bool retain_graph) {
+  const auto& updater = Access::state(optimizer);
+  require(updater->replica == step.runtime->replica, "minimize: optimizer \"", updater->name,
+          "\" belongs to another Runtime than this Trainer");
+  if (!step.training || step.samples == 0) return;
+  if (step.tape != nullptr) step.tape->minimize(updater, loss, weight, retain_graph);
+  else updater->backward(loss, weight.value_or(Number(step.samples)), retain_graph, step.overlap);
+}
+
+TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const Number& value,
+                           const std::optional<Weight>& weight) {
+  if (step.samples == 0) return;
+  const auto* prefix = step.training ? "train/" : "valid/";
+  if (step.tape != nullptr) {
+    step.tape->means.push_back({std::string(name), value, weight});
+  } else if (weight && weight->summed) {
+    step.tally->add_part(prefix, name, value, step.samples, step.batch.group_samples);
   } else {
-    updater->backward(loss, options.weight.value_or(state_.samples), options.retain_graph,
-                      state_.overlap);
+    step.tally->add(prefix, name, value, weight.value_or(Number(step.samples)));
   }
 }
 
-TORCHLOOP_INLINE void Step::mean(std::string_view name, const Number& value,
-                                 const std::optional<Number>& weight) {
-  if (state_.samples == 0) return;
-  if (state_.tape != nullptr) {
-    state_.tape->means.push_back({std::string(name), value, weight});
-  } else {
-    state_.tally->add(state_.training ? "train/" : "valid/", name, value,
-                      weight.value_or(state_.samples));
-  }
-}
-
-}}  // namespace torchloop::v1
+}}}  // namespace torchloop::v1::detail
 
 #endif

@@ -14,29 +14,31 @@ struct Tape {
   struct Backward {
     std::shared_ptr<Updater> updater;
     Tensors gradients;
-    std::optional<Number> weight;
+    std::optional<Weight> weight;
   };
   struct Mean {
     std::string name;
     Number value;
-    std::optional<Number> weight;
+    std::optional<Weight> weight;
   };
 
   void minimize(const std::shared_ptr<Updater>& updater, const torch::Tensor& loss,
-                const BackwardOptions& options) {
+                const std::optional<Weight>& weight, bool retain_graph) {
     require_loss(loss);
     const BackwardScope scope;
     const auto wide = at_least_float(loss);
     backwards.push_back(
         {updater,
          torch::autograd::grad({wide}, trainable_parameters(*updater->optimizer),
-                               {backward_seed(wide, 1, updater->scale())}, options.retain_graph,
+                               {backward_seed(wide, 1, updater->scale())}, retain_graph,
                                /*create_graph=*/false, /*allow_unused=*/true),
-         options.weight});
+         weight});
   }
 
   std::vector<Backward> backwards;
   std::vector<Mean> means;
+  /// Warnings, each with its condition.
+  std::vector<std::pair<torch::Tensor, std::string_view>> warnings;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -161,6 +161,7 @@ struct TrainerState final : Saveable {
 
   /// The means over all processes, as records of this moment.
   std::vector<Record> records_of(const Means& own, bool provisional = false) const {
+    replica().warnings.read_conditions();
     Means all;
     if (!collectives().several()) {
       all = own;
