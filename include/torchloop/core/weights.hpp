@@ -13,6 +13,21 @@ namespace torchloop { inline namespace v1 { namespace detail {
 using Tensors = std::vector<torch::Tensor>;
 using NamedTensors = std::vector<std::pair<std::string, torch::Tensor>>;
 
+/// Tensors by identity. It does not keep them alive.
+class TensorSet {
+ public:
+  explicit TensorSet(const Tensors& tensors = {}) {
+    for (const auto& tensor : tensors) add(tensor);
+  }
+  void add(const torch::Tensor& tensor) { members_.insert(tensor.unsafeGetTensorImpl()); }
+  bool contains(const torch::Tensor& tensor) const {
+    return members_.contains(tensor.unsafeGetTensorImpl());
+  }
+
+ private:
+  std::unordered_set<const void*> members_;
+};
+
 /// Parameters and buffers under the keys of PyTorch's `state_dict`.
 inline NamedTensors weights_of(const torch::nn::Module& module) {
   NamedTensors weights;

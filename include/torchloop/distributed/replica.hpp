@@ -37,6 +37,16 @@ struct Replica {
     return without_ties(std::move(all));
   }
 
+  /// The parameters of all optimizers.
+  Tensors optimized() const {
+    Tensors all;
+    for (const auto& optimizer : optimizers) {
+      for (const auto& group : optimizer->param_groups())
+        all.insert(all.end(), group.params().begin(), group.params().end());
+    }
+    return all;
+  }
+
   Tensors buffers() const {
     Tensors all;
     for (const auto& model : models) {

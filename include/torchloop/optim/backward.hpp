@@ -3,8 +3,10 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/optim/optimizer.h>
 
-#include <torchloop/core/weights.hpp>
+#include <algorithm>
 #include <torchloop/device/precision.hpp>
+#include <torchloop/distributed/replica.hpp>
+#include <torchloop/optim/autograd_graph.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -45,5 +47,96 @@ inline torch::Tensor backward_seed(const torch::Tensor& loss, double factor,
   if (!loss_scale.defined()) return factor == 1 ? torch::Tensor() : at::full_like(loss, factor);
   return (loss_scale * factor).to(loss.options()).reshape(loss.sizes());
 }
+
+/// A scope in which some tensors have no gradient. They get their own back at its end.
+class [[nodiscard]] GradientsSetAside {
+ public:
+  explicit GradientsSetAside(const Tensors& tensors) {
+    for (const auto& tensor : tensors)
+      kept_.emplace_back(tensor, std::exchange(tensor.mutable_grad(), {}));
+  }
+  ~GradientsSetAside() {
+    // Backwards, since a tensor may be in the list twice.
+    for (auto kept = kept_.rbegin(); kept != kept_.rend(); ++kept)
+      kept->first.mutable_grad() = kept->second;
+  }
+  GradientsSetAside(const GradientsSetAside&) = delete;
+  GradientsSetAside& operator=(const GradientsSetAside&) = delete;
+
+ private:
+  std::vector<std::pair<torch::Tensor, torch::Tensor>> kept_;
+};
+
+/// A backward pass that is to reach one optimizer's parameters, and no others.
+///
+/// Autograd leaves out the nodes that lead to none of them. A user's function among those may still
+/// have such parameters inside, so a graph that has one may have to run whole.
+class BackwardPass {
+ public:
+  BackwardPass(const torch::Tensor& loss, const Replica& replica)
+      : loss_(at_least_float(loss)),
+        replica_(replica),
+        has_users_function_(has_users_function(loss)) {}
+
+  /// In at least fp32.
+  const torch::Tensor& loss() const { return loss_; }
+  /// Whether a parameter may get its gradient in several parts.
+  bool may_nest() const { return has_users_function_; }
+
+  /// Adds to the parameters' gradients.
+  void run(const Tensors& parameters, const torch::Tensor& seed, bool retain_graph) const {
+    const BackwardScope scope;
+    if (has_users_function_) run_with_users_function(parameters, seed, retain_graph);
+    else
+      torch::autograd::backward({loss_}, {seed}, retain_graph, /*create_graph=*/false, parameters);
+  }
+
+  /// Returns the gradients instead. That of an unused parameter is undefined.
+  Tensors gradients_of(const Tensors& parameters, const torch::Tensor& seed,
+                       bool retain_graph) const {
+    const BackwardScope scope;
+    if (!has_users_function_)
+      return torch::autograd::grad({loss_}, parameters, {seed}, retain_graph,
+                                   /*create_graph=*/false, /*allow_unused=*/true);
+    const GradientsSetAside pending(parameters);
+    run_with_users_function(parameters, seed, retain_graph);
+    Tensors gradients;
+    for (const auto& parameter : parameters) gradients.push_back(parameter.grad());
+    return gradients;
+  }
+
+ private:
+  void run_with_users_function(const Tensors& parameters, const torch::Tensor& seed,
+                               bool retain_graph) const {
+    const TensorSet own(parameters);
+    const auto is_own = [&](const torch::Tensor& tensor) { return own.contains(tensor); };
+    auto leaves = leaves_of(loss_), of_others = replica_.optimized();
+    const TensorSet shown(leaves);
+    std::erase_if(leaves, is_own);
+    std::erase_if(of_others, is_own);
+    const auto is_shown = [&](const torch::Tensor& tensor) { return shown.contains(tensor); };
+    // Another optimizer's part of the graph, such as a GAN's generator, may already be freed. It
+    // runs only where one of the own parameters could be hidden in it.
+    const bool keeps_out =
+        std::ranges::any_of(of_others, is_shown) && std::ranges::all_of(parameters, is_shown);
+    const bool whole = leaves.empty() || (!keeps_out && would_skip_users_function(own));
+    const GradientsSetAside others(of_others), inputs(leaves);
+    // A later pass may need the part that this one would not have run.
+    torch::autograd::backward({loss_}, {seed}, retain_graph || (whole && !leaves.empty()),
+                              /*create_graph=*/false, whole ? Tensors() : parameters);
+  }
+
+  bool would_skip_users_function(const TensorSet& own) const {
+    return any_node(loss_.grad_fn().get(), [&](AutogradNode& node) {
+      return is_users_function(node) && !any_node(&node, [&](const AutogradNode& below) {
+               return own.contains(leaf_of(below));
+             });
+    });
+  }
+
+  torch::Tensor loss_;
+  const Replica& replica_;
+  bool has_users_function_;
+};
 
 }}}  // namespace torchloop::v1::detail

@@ -57,12 +57,11 @@ class WeightedGradients {
   }
 
   /// `arrived`, if given, sees each gradient before it is added to its parameter's.
-  void backward(const torch::Tensor& loss, const Weight& given, const torch::Tensor& loss_scale,
+  void backward(const BackwardPass& pass, const Weight& given, const torch::Tensor& loss_scale,
                 bool retain_graph, const Arrived& arrived) {
     const auto weight = in_units(given);
     const auto [factor, fraction] = admit(weight, given);
     if (factor == 0) return;
-    const BackwardScope scope;
     std::shared_ptr<GradientHooks::Function> attached;
     if (arrived || !weight.on_host()) {
       attached = hooks_.attach(parameters_, [&](std::size_t index, const torch::Tensor& gradient) {
@@ -71,12 +70,11 @@ class WeightedGradients {
         return weighted;
       });
     }
-    const auto wide = at_least_float(loss);
+    const auto& wide = pass.loss();
     auto seed = backward_seed(wide, factor, loss_scale);
     if (fraction.defined())
       seed = (seed.defined() ? seed * fraction : fraction).to(wide.options()).reshape(wide.sizes());
-    torch::autograd::backward({wide}, {seed}, retain_graph,
-                              /*create_graph=*/false, parameters_);
+    pass.run(parameters_, seed, retain_graph);
   }
 
   /// Adds gradients that a captured step computed. They land at the same addresses in every

@@ -40,18 +40,20 @@ class Updater {
 
   /// With `overlap`, gradients go to the other processes as they arrive.
   void backward(const torch::Tensor& loss, const Weight& weight, bool retain_graph, bool overlap) {
-    if (!adds_nothing(weight.count)) require_loss(loss);
+    const bool counts = !adds_nothing(weight.count);
+    if (counts) require_loss(loss);
     last_unit_ = weight.unit;
     try {
       const Stashed own(*this);
+      const BackwardPass pass(counts ? loss : at::zeros({}), *replica);
       WeightedGradients::Arrived arrived;
-      if (overlap && replica->collectives.several() && !reducer_->started()) {
+      if (overlap && !pass.may_nest() && replica->collectives.several() && !reducer_->started()) {
         prepare_reducer();
         arrived = [this](std::size_t index, const torch::Tensor& gradient) {
           reducer_->on_gradient(index, gradient, factor_to_send());
         };
       }
-      gradients_.backward(loss, weight, scale(), retain_graph, arrived);
+      gradients_.backward(pass, weight, scale(), retain_graph, arrived);
       if (arrived) reducer_->start(factor_to_send());
     } catch (...) {
       discard();  // some parameters have this batch's gradient, and some do not

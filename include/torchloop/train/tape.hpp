@@ -25,13 +25,10 @@ struct Tape {
   void minimize(const std::shared_ptr<Updater>& updater, const torch::Tensor& loss,
                 const std::optional<Weight>& weight, bool retain_graph) {
     require_loss(loss);
-    const BackwardScope scope;
-    const auto wide = at_least_float(loss);
+    const BackwardPass pass(loss, *updater->replica);
+    const auto seed = backward_seed(pass.loss(), 1, updater->scale());
     backwards.push_back(
-        {updater,
-         torch::autograd::grad({wide}, trainable_parameters(*updater->optimizer),
-                               {backward_seed(wide, 1, updater->scale())}, retain_graph,
-                               /*create_graph=*/false, /*allow_unused=*/true),
+        {updater, pass.gradients_of(trainable_parameters(*updater->optimizer), seed, retain_graph),
          weight});
   }
 

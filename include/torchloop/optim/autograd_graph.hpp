@@ -1,0 +1,66 @@
+#pragma once
+
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <string_view>
+#include <torchloop/core/weights.hpp>
+#include <torchloop/metrics/squared_error.hpp>
+#include <typeinfo>
+#include <unordered_set>
+
+// What can be told of a loss from its graph, before the backward pass.
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+using AutogradNode = torch::autograd::Node;
+
+/// Whether `test` holds for `root` or a node that it leads to. No node is tested twice.
+template <class Test>
+bool any_node(AutogradNode* root, const Test& test) {
+  c10::SmallVector<AutogradNode*, 32> open;
+  std::unordered_set<const AutogradNode*> seen;
+  if (root != nullptr) open.push_back(root);
+  while (!open.empty()) {
+    auto* node = open.pop_back_val();
+    if (test(*node)) return true;
+    for (const auto& edge : node->next_edges()) {
+      // A node with one owner cannot be reached again, which spares most of them the set.
+      if (edge.function &&
+          (edge.function.use_count() == 1 || seen.insert(edge.function.get()).second)) {
+        open.push_back(edge.function.get());
+      }
+    }
+  }
+  return false;
+}
+
+/// The tensor whose gradient this node adds up, or an undefined one.
+inline torch::Tensor leaf_of(const AutogradNode& node) {
+  const auto* sink = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node);
+  return sink != nullptr ? sink->variable : torch::Tensor();
+}
+
+/// The tensors that `loss.backward()` would give a gradient, as far as the graph shows them.
+inline Tensors leaves_of(const torch::Tensor& loss) {
+  Tensors leaves;
+  any_node(loss.grad_fn().get(), [&](const AutogradNode& node) {
+    if (const auto leaf = leaf_of(node); leaf.defined()) leaves.push_back(leaf);
+    return false;
+  });
+  return leaves;
+}
+
+/// Whether a node's backward is the user's code. That may run a backward pass of its own, to
+/// parameters that the graph does not show, as activation checkpointing does.
+inline bool is_users_function(const AutogradNode& node) {
+  const std::string_view mangled = typeid(node).name();
+  return !mangled.starts_with("N5torch") ||
+         (mangled.starts_with("N5torch8autograd7CppNode") &&
+          typeid(node) != typeid(torch::autograd::CppNode<SquaredError>));
+}
+
+inline bool has_users_function(const torch::Tensor& loss) {
+  return any_node(loss.grad_fn().get(), is_users_function);
+}
+
+}}}  // namespace torchloop::v1::detail
