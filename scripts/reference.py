@@ -17,7 +17,7 @@ TOPICS = {
     "Training": "train/trainer train/options train/step train/supervised train/predict train/find_lr train/summary",
     "Data": "core/batch data/loader data/epoch_plan data/tensors data/source data/range_stream",
     "Optimizers and schedules": "runtime/optimizer optim/sgd optim/adam optim/fused optim/groups optim/schedule",
-    "Losses and metrics": "metrics/functions metrics/history metrics/means metrics/accumulator metrics/confusion core/number",
+    "Losses and metrics": "metrics/functions metrics/goal metrics/history metrics/means metrics/accumulator metrics/confusion core/number",
     "Checkpoints and resuming": "callbacks/checkpointing callbacks/stop_on_signal callbacks/time_limit core/state checkpoint/tracked",
     "Callbacks that steer training": "callbacks/early_stopping callbacks/reduce_on_plateau callbacks/weight_average callbacks/stop_on_non_finite",
     "Callbacks that report": "callbacks/progress callbacks/csv_log callbacks/tensorboard_log callbacks/gradient_norm callbacks/profile train/phase_timer",

@@ -3,18 +3,11 @@
 #include <cmath>
 #include <cstdint>
 #include <string>
+#include <torchloop/metrics/goal.hpp>
 #include <torchloop/train/callback.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 {
-
-/// Which way a watched metric should go.
-enum class Goal : std::uint8_t {
-  /// Up where the name has "accuracy", "precision", "recall" or "f1" in it, and otherwise down.
-  automatic,
-  minimize,
-  maximize
-};
 
 /// The base of a callback that follows one metric, as `EarlyStopping` does. It calls `on_value`
 /// once for each new value, and keeps the best one in checkpoints. A class that overrides one of
@@ -55,10 +48,15 @@ class MetricWatcher : public Callback {
   /// Judges the metric's value of this moment, unless that was done. Returns whether there is one.
   bool look(Run& run);
   void report_missing(const Run& run);
+  /// Not before there is a value, since a metric tells its goal when a step reports it.
+  void find_direction(const Run& run);
 
   std::string owner_, metric_;
   double min_delta_;
+  Goal goal_;
+  /// The direction in which `best_` is the best.
   bool maximize_;
+  bool direction_is_found_ = false;
   double best_ = NAN;
   std::int64_t waited_ = 0;
   /// The epoch and the updates of the last value that counted.
@@ -79,11 +77,10 @@ TORCHLOOP_INLINE MetricWatcher::MetricWatcher(std::string owner, std::string met
     : owner_(std::move(owner)),
       metric_(std::move(metric)),
       min_delta_(min_delta),
-      maximize_(goal == Goal::maximize) {
+      goal_(goal),
+      maximize_((goal == Goal::automatic ? detail::goal_by_name(metric_) : goal) ==
+                Goal::maximize) {
   detail::require_not_negative(owner_, "min_delta", min_delta);
-  for (const auto* word : {"accuracy", "precision", "recall", "f1"}) {
-    maximize_ = maximize_ || (goal == Goal::automatic && metric_.find(word) != std::string::npos);
-  }
 }
 
 TORCHLOOP_INLINE void MetricWatcher::on_fit_begin(Run& run) {
@@ -117,10 +114,13 @@ TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
   restart_watching();
   had_validation_ = state.contains("had_validation") && state.get<bool>("had_validation");
   // Format 1 does not say what was watched.
-  if (state.contains("metric") &&
-      (state.get<std::string>("metric") != metric_ || state.get<bool>("maximize") != maximize_)) {
-    return;
-  }
+  const bool named = state.contains("metric");
+  if (named && state.get<std::string>("metric") != metric_) return;
+  const bool maximized = named                      ? state.get<bool>("maximize")
+                         : goal_ == Goal::automatic ? detail::maximized_in_format_1(metric_)
+                                                    : maximize_;
+  if (named && goal_ == Goal::automatic && !direction_is_found_) maximize_ = maximized;
+  if (maximized != maximize_) return;
   best_ = state.get<double>("best");
   waited_ = state.get<std::int64_t>("waited");
 }
@@ -137,6 +137,7 @@ TORCHLOOP_INLINE bool MetricWatcher::look(Run& run) {
   for (auto record = records.rbegin(); record != records.rend() && record->updates == now.second;
        ++record) {
     if (record->name != metric_ || record->epoch != now.first) continue;
+    if (!direction_is_found_) find_direction(run);
     const double value = record->value;
     const bool improved = std::isnan(best_)
                               ? !std::isnan(value)
@@ -151,6 +152,18 @@ TORCHLOOP_INLINE bool MetricWatcher::look(Run& run) {
     return true;
   }
   return false;
+}
+
+TORCHLOOP_INLINE void MetricWatcher::find_direction(const Run& run) {
+  const auto goal = goal_ == Goal::automatic ? run.goal_of(metric_) : goal_;
+  if (goal == Goal::automatic && run.runtime().rank() == 0) {
+    TORCH_WARN(owner_, ": the name \"", metric_,
+               "\" does not say which way is better, so it is minimized. Set .goal to "
+               "tl::Goal::minimize or tl::Goal::maximize");
+  }
+  if (maximize_ != (goal == Goal::maximize)) restart_watching();
+  maximize_ = goal == Goal::maximize;
+  direction_is_found_ = true;
 }
 
 TORCHLOOP_INLINE void MetricWatcher::report_missing(const Run& run) {

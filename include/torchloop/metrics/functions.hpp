@@ -4,6 +4,7 @@
 #include <string_view>
 #include <torchloop/core/definitions.hpp>
 #include <torchloop/core/number.hpp>
+#include <torchloop/metrics/goal.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 {
@@ -19,24 +20,28 @@ struct WeightedMean {
 /// The type of `cross_entropy`.
 struct CrossEntropy {
   static constexpr std::string_view name = "cross_entropy";
+  static constexpr Goal goal = Goal::minimize;
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
 /// The type of `mse`.
 struct MeanSquaredError {
   static constexpr std::string_view name = "mse";
+  static constexpr Goal goal = Goal::minimize;
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
 /// The type of `mae`.
 struct MeanAbsoluteError {
   static constexpr std::string_view name = "mae";
+  static constexpr Goal goal = Goal::minimize;
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
 /// The type of `accuracy`.
 struct Accuracy {
   static constexpr std::string_view name = "accuracy";
+  static constexpr Goal goal = Goal::maximize;
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
@@ -44,6 +49,7 @@ struct Accuracy {
 struct TopKAccuracy {
   std::string name;
   std::int64_t k;
+  static constexpr Goal goal = Goal::maximize;
   torch::Tensor operator()(const torch::Tensor& output, const torch::Tensor& target) const;
 };
 
@@ -52,6 +58,7 @@ template <class Function>
 struct NamedMetric {
   std::string name;
   mutable Function function;
+  Goal goal = Goal::automatic;
   auto operator()(const auto& output, const auto& target) const { return function(output, target); }
 };
 
@@ -75,10 +82,14 @@ inline TopKAccuracy top_k(std::int64_t k) {
   return {c10::str("top", k, "_accuracy"), k};
 }
 
-/// Gives a metric `function(output, target)` the name under which `supervised` reports it.
+/// Gives a metric `function(output, target)` the name under which `supervised` reports it, and
+/// says which way it should go. torchloop's own metrics keep their goal under any name.
 template <class Function>
-NamedMetric<Function> named(std::string name, Function function) {
-  return {std::move(name), std::move(function)};
+NamedMetric<Function> named(std::string name, Function function, Goal goal = Goal::automatic) {
+  if constexpr (requires { Goal{function.goal}; }) {
+    if (goal == Goal::automatic) goal = function.goal;
+  }
+  return {std::move(name), std::move(function), goal};
 }
 
 }}  // namespace torchloop::v1

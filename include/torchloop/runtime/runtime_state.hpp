@@ -8,6 +8,7 @@
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/checkpoint/tracked.hpp>
 #include <torchloop/io/safetensors.hpp>
+#include <torchloop/metrics/goal.hpp>
 #include <torchloop/optim/updater.hpp>
 #include <unordered_set>
 #include <vector>
@@ -121,6 +122,8 @@ struct RuntimeState {
   /// From a load of the models alone, until training begins: what each trainer's callbacks had, so
   /// that `evaluate` uses a saved weight average.
   std::map<std::size_t, State> callbacks_for_evaluation{};
+  /// What metrics have said of their direction, by their names without "train/" or "valid/".
+  std::map<std::string, Goal, std::less<>> goals{};
   Phases phases{};
   RunChanges changes{*replica, optimizers};
   /// Whether a trainer's step function is running.

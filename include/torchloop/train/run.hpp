@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <torchloop/core/definitions.hpp>
+#include <torchloop/metrics/goal.hpp>
 #include <torchloop/metrics/history.hpp>
 #include <torchloop/runtime/runtime.hpp>
 #include <torchloop/train/options.hpp>
@@ -49,6 +50,9 @@ class Run {
   const History& history() const;
   /// This epoch's training metrics so far, on this process.
   const Means& means() const;
+  /// Which way a metric, by its full name, should go: as its function says, or else its name.
+  /// `Goal::automatic` where neither says.
+  Goal goal_of(std::string_view name) const;
   /// Reports a value of the callback's own. Its mean over the epoch becomes "train/NAME". From the
   /// hooks at an epoch's end, it counts for the epoch that ends.
   void mean(std::string_view name, const Number& value);
@@ -114,6 +118,12 @@ TORCHLOOP_INLINE std::optional<std::int64_t> Run::epoch_size() const {
 
 TORCHLOOP_INLINE const History& Run::history() const { return state_.history; }
 TORCHLOOP_INLINE const Means& Run::means() const { return state_.counters.means; }
+
+TORCHLOOP_INLINE Goal Run::goal_of(std::string_view name) const {
+  const auto& goals = state_.runtime_state().goals;
+  const auto told = goals.find(name.substr(name.find('/') + 1));
+  return told != goals.end() ? told->second : detail::goal_by_name(name);
+}
 
 TORCHLOOP_INLINE void Run::mean(std::string_view name, const Number& value) {
   auto& fit = state_.fit;

@@ -32,6 +32,7 @@ struct Scoring {
   /// Nothing where the slice counts by its samples. That gets a warning if the target has padding.
   std::optional<Weight> weight(const Divisor& divisor, const torch::Tensor& seen_target,
                                bool exact) const;
+  void tell_goal(const std::string& name, Goal goal) const;
 
   const StepState& step;
   /// Undefined where the model's output is no single tensor.
@@ -54,6 +55,7 @@ template <class Metric>
 void report(const Scoring& scoring, Metric& metric, int number, const auto& output) {
   const auto divisor = divisor_of(metric);
   const auto [value, weight] = score(scoring, metric, output, scoring.target_for(divisor), divisor);
+  if constexpr (is_instance<Metric, NamedMetric>) scoring.tell_goal(metric.name, metric.goal);
   if constexpr (requires { std::string_view(metric.name); })
     mean(scoring.step, metric.name, value, weight);
   else mean(scoring.step, "metric" + std::to_string(number), value, weight);
@@ -105,6 +107,10 @@ TORCHLOOP_INLINE torch::Tensor Scoring::target_for(const Divisor& metric) const 
     return target;
   const auto classes = target.to(torch::kLong);
   return classes.masked_fill(classes == loss.ignored, padding_target);
+}
+
+TORCHLOOP_INLINE void Scoring::tell_goal(const std::string& name, Goal goal) const {
+  if (goal != Goal::automatic) step.runtime->goals[name] = goal;
 }
 
 TORCHLOOP_INLINE std::optional<Weight> Scoring::weight(const Divisor& divisor,
