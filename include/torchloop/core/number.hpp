@@ -23,6 +23,9 @@ class Number {
     detail::require(tensor.defined(), "expected a number, got an undefined tensor");
     detail::require(tensor.numel() == 1, "expected a number, got a tensor of shape ",
                     tensor.sizes());
+    detail::require(
+        !tensor.is_complex() || (tensor.is_cpu() && at::imag(tensor).item<double>() == 0),
+        "expected a real number, got a complex tensor");
     if (tensor.is_cpu()) {
       value_ = tensor.item<double>();
     } else {

@@ -54,7 +54,23 @@ inline NamedTensors without_ties(NamedTensors weights) {
 }
 
 inline torch::Tensor as_real(const torch::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+  if (!tensor.is_complex()) return tensor;
+  require(!tensor.is_conj(),
+          "a complex weight is a lazily conjugated view; make it with .conj().resolve_conj()");
+  return at::view_as_real(tensor);
+}
+
+inline Tensors as_real(Tensors tensors) {
+  for (auto& tensor : tensors) {
+    if (tensor.is_complex()) tensor = as_real(tensor);
+  }
+  return tensors;
+}
+
+/// Autograd may leave a gradient sparse, or as a lazily conjugated or negated view.
+inline torch::Tensor plain_gradient(const torch::Tensor& gradient) {
+  if (gradient.is_sparse()) return gradient.to_dense();
+  return gradient.is_conj() || gradient.is_neg() ? gradient.resolve_conj().resolve_neg() : gradient;
 }
 
 /// Writes in place, so that members, optimizers and captured graphs still refer to the tensor.

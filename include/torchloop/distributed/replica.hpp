@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <torchloop/core/late_warnings.hpp>
+#include <torchloop/core/optimizer_state.hpp>
 #include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
@@ -40,10 +41,8 @@ struct Replica {
   /// The parameters of all optimizers.
   Tensors optimized() const {
     Tensors all;
-    for (const auto& optimizer : optimizers) {
-      for (const auto& group : optimizer->param_groups())
-        all.insert(all.end(), group.params().begin(), group.params().end());
-    }
+    for (const auto& optimizer : optimizers)
+      std::ranges::copy(parameters_of(*optimizer), std::back_inserter(all));
     return all;
   }
 

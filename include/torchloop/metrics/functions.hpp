@@ -113,6 +113,7 @@ TORCHLOOP_INLINE torch::Tensor MeanSquaredError::operator()(const torch::Tensor&
                                                             const torch::Tensor& target) const {
   using detail::SquaredError;
   detail::require_same_shape(name, output, target);
+  detail::require_real(name, output, target);
   const auto wide = detail::at_least_float(output);
   const auto wanted = target.to(wide.scalar_type());
   return SquaredError::pays(wide, wanted) ? SquaredError::apply(wide, wanted)

@@ -22,6 +22,8 @@ class Sum {
   /// Adds all elements of `tensor`.
   void add(const torch::Tensor& tensor) {
     require(tensor.defined(), "Accumulator: cannot add an undefined tensor");
+    require(!tensor.is_complex(),
+            "Accumulator: cannot add a complex tensor; add its real and imaginary parts");
     const bool whole = c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
     const auto dtype = whole ? torch::kLong : wide_float(tensor.device());
     const auto term = tensor.dim() == 0 ? tensor : tensor.detach().sum(dtype);

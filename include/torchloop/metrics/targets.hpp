@@ -7,11 +7,18 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+inline void require_real(std::string_view operation, const torch::Tensor& output,
+                         const torch::Tensor& target) {
+  require(!output.is_complex() && !target.is_complex(), operation,
+          ": it is not defined for complex tensors; use their abs(), or torch::view_as_real");
+}
+
 /// Checks class scores of shape [N, C, ...] against indices [N, ...] or probabilities [N, C, ...].
 /// Returns whether they are probabilities.
 inline bool check_classes(std::string_view operation, const torch::Tensor& output,
                           const torch::Tensor& target) {
   require(target.defined(), operation, ": the batch has no target");
+  require_real(operation, output, target);
   require(output.dim() >= 2 && output.size(1) >= 2, operation,
           ": the output must have shape [samples, classes, ...] with two classes or more, got ",
           output.sizes());

@@ -23,6 +23,7 @@ inline Tensors trainable_parameters(const torch::optim::Optimizer& optimizer) {
 inline void require_loss(const torch::Tensor& loss) {
   require(loss.defined(), "backward: the loss is an undefined tensor");
   require(loss.numel() == 1, "backward: the loss must be one number, got shape ", loss.sizes());
+  require(!loss.is_complex(), "backward: the loss must be real, and is ", loss.scalar_type());
   require(loss.requires_grad(),
           "backward: the loss has no gradient; it was detached, or computed with gradients off");
 }

@@ -123,8 +123,7 @@ TORCHLOOP_INLINE std::vector<detail::Bundle> FusedOptimizer::bundles_of(
     if (!slot) slot = std::make_unique<detail::FusedState>();
     auto* state = static_cast<detail::FusedState*>(slot.get());
     auto parameter = detail::as_real(given);
-    auto gradient =
-        detail::as_real(given.grad().is_sparse() ? given.grad().to_dense() : given.grad());
+    auto gradient = detail::as_real(detail::plain_gradient(given.grad()));
     const bool fused =
         parameter.is_non_overlapping_and_dense() && detail::has_kernel(kernel_, parameter.device());
     if (fused) detail::match_layout(gradient, parameter);

@@ -111,8 +111,7 @@ class WeightedGradients {
     for (const auto& parameter : parameters_) {
       auto& gradient = parameter.mutable_grad();
       if (!gradient.defined()) continue;
-      if (gradient.is_sparse()) gradient = gradient.to_dense();
-      gradients.push_back(gradient);
+      gradients.push_back(gradient = plain_gradient(gradient));
     }
     return gradients;
   }
@@ -191,8 +190,7 @@ class WeightedGradients {
 
   /// Masked and not only scaled, because 0 * NaN is NaN.
   torch::Tensor weigh(const torch::Tensor& gradient, const torch::Tensor& weight) const {
-    const auto dense = gradient.is_sparse() ? gradient.to_dense() : gradient;
-    auto weighted = (dense * weight).masked_fill_(weight == 0, 0);
+    auto weighted = (plain_gradient(gradient) * weight).masked_fill_(weight == 0, 0);
     return reference_ == 1 ? weighted : weighted.div_(reference_);
   }
 

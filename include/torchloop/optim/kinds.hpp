@@ -18,6 +18,17 @@ inline std::string class_name(const std::type_info& type) {
   return name;
 }
 
+/// LibTorch's adaptive optimizers square a complex gradient as a complex number. PyTorch's square
+/// its two parts, as torchloop's do.
+inline void require_support_of_complex(const torch::optim::Optimizer& optimizer) {
+  namespace optim = torch::optim;
+  const auto& type = typeid(optimizer);
+  require(type != typeid(optim::Adam) && type != typeid(optim::AdamW) &&
+              type != typeid(optim::RMSprop) && type != typeid(optim::Adagrad),
+          "optimizer: ", class_name(type),
+          " updates complex parameters wrongly; use tl::Adam, tl::AdamW or SGD");
+}
+
 /// An empty state for one parameter.
 inline std::unique_ptr<torch::optim::OptimizerParamState> new_state(
     const torch::optim::Optimizer& optimizer) {

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <torchloop/core/state.hpp>
+#include <torchloop/core/weights.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -21,7 +22,8 @@ class LossScale {
   /// Divides by the scale. Returns 1 on the device if any gradient is not finite, otherwise 0.
   torch::Tensor unscale(const std::vector<torch::Tensor>& gradients) const {
     auto overflow = at::zeros_like(scale_);
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients, overflow, scale_.reciprocal());
+    at::_amp_foreach_non_finite_check_and_unscale_(as_real(gradients), overflow,
+                                                   scale_.reciprocal());
     return overflow;
   }
 

@@ -212,6 +212,11 @@ class Updater {
             "\" was given a new schedule while the run trained, and a checkpoint cannot hold a "
             "function. "
             "Set that schedule again in on_fit_begin, or use one schedule for the whole fit");
+    if (std::ranges::any_of(gradients, &torch::Tensor::is_complex)) {
+      require_support_of_complex(*optimizer);
+      require(clipping.max_value == Clipping::off,
+              "clip_value: complex gradients have no order; use clip_norm");
+    }
     rates.apply(*optimizer, updates);
     const bool recorded = capturer && gradients.front().device() == replica->device;
     auto* fused = recorded ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
