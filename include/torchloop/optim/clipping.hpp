@@ -2,8 +2,9 @@
 
 #include <torch/types.h>
 
+#include <cmath>
 #include <limits>
-#include <vector>
+#include <torchloop/core/scaling.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -14,20 +15,49 @@ struct Clipping {
   bool active() const { return max_value != off || max_norm != off || measure; }
 
   /// Returns the norm before it was clipped, if it was needed or asked for.
-  torch::Tensor apply(const std::vector<torch::Tensor>& gradients) const {
+  torch::Tensor apply(const Tensors& gradients) const {
     if (max_value != off) {
       at::_foreach_clamp_min_(gradients, -max_value);
       at::_foreach_clamp_max_(gradients, max_value);
     }
     if (max_norm == off && !measure) return {};
+    if (max_norm != off && !gradients.front().is_cpu()) return clip_any_norm(gradients);
     auto norm = at::linalg_vector_norm(at::stack(at::_foreach_norm(gradients)));
-    if (max_norm != off) at::_foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp_max(1));
+    if (max_norm == off) return norm;
+    if (!std::isfinite(norm.item<double>())) return clip_any_norm(gradients);
+    at::_foreach_mul_(gradients, (max_norm / (norm + epsilon)).clamp_max(1));
     return norm;
   }
 
   double max_value = off;
   double max_norm = off;
   bool measure = false;
+
+ private:
+  static constexpr double epsilon = 1e-6;
+
+  /// Also for gradients whose squares overflow. It sets them all to 0 where one is not finite. This
+  /// takes more passes, but no decision on the host.
+  torch::Tensor clip_any_norm(const Tensors& given) const {
+    const auto gradients = as_real(given);
+    const auto type = arithmetic_type_of(gradients);
+    const auto norm_of_all = [&](double order) {
+      Tensors filled;  // an empty tensor has no largest element
+      std::ranges::copy_if(gradients, std::back_inserter(filled), &torch::Tensor::numel);
+      return at::linalg_vector_norm(at::stack(at::_foreach_norm(filled, order, type)), order);
+    };
+    // Powers of two, which round nothing, and leave the squares of the largest elements in range.
+    const int exponent = type == torch::kDouble ? 400 : 40;
+    const auto largest = norm_of_all(off);
+    const auto shrink = at::ones_like(largest).masked_fill_(largest > std::ldexp(1., exponent),
+                                                            std::ldexp(1., -2 * exponent));
+    at::_foreach_mul_(gradients, shrink);
+    const auto norm = norm_of_all(2);
+    at::_foreach_mul_(gradients, at::minimum(max_norm / (norm + epsilon * shrink), 1 / shrink));
+    const auto not_finite = (norm - norm) != 0;
+    for (const auto& gradient : gradients) gradient.masked_fill_(not_finite, 0);
+    return norm / shrink;
+  }
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -227,6 +227,11 @@ class Updater {
       optimizer->step();
     }
     ++updates;
+    if (clipping.max_norm == Clipping::off) return;
+    replica->warnings.give_if(gradient_norm - gradient_norm,
+                              "clip_norm: optimizer \"" + name +
+                                  "\" had a gradient that is infinite or NaN, and took that update "
+                                  "with all its gradients set to 0");
   }
 
   WeightedGradients gradients_;
