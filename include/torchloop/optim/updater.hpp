@@ -7,6 +7,7 @@
 #include <torchloop/distributed/bucket_reducer.hpp>
 #include <torchloop/distributed/replica.hpp>
 #include <torchloop/optim/clipping.hpp>
+#include <torchloop/optim/coverage.hpp>
 #include <torchloop/optim/gradients.hpp>
 #include <torchloop/optim/kinds.hpp>
 #include <torchloop/optim/loss_scale.hpp>
@@ -27,6 +28,7 @@ class Updater {
       : name(std::move(given_name)),
         replica(std::move(given_replica)),
         optimizer(std::move(given)),
+        coverage(*replica),
         gradients_(!replica->collectives.several()) {
     if (replica->precision == Precision::fp16) loss_scale.emplace(replica->device);
     if (replica->collectives.several()) {
@@ -54,6 +56,7 @@ class Updater {
         };
       }
       gradients_.backward(pass, weight, scale(), retain_graph, arrived);
+      if (counts) coverage.run(*replica, name, gradients_.parameters(), loss);
       if (arrived) reducer_->start(factor_to_send());
     } catch (...) {
       discard();  // some parameters have this batch's gradient, and some do not
@@ -62,10 +65,11 @@ class Updater {
   }
 
   void accept(const Tensors& gradients, const Weight& weight) {
-    adds_nothing(weight.count);
+    const bool counts = !adds_nothing(weight.count);
     last_unit_ = weight.unit;
     const Stashed own(*this);
     gradients_.accept(gradients, weight);
+    if (counts) coverage.run(*replica, name, gradients_.parameters(), {});
   }
 
   /// Sums across processes, divides, checks for overflow, clips, updates and clears.
@@ -109,6 +113,7 @@ class Updater {
   std::string name;
   std::shared_ptr<Replica> replica;
   std::shared_ptr<torch::optim::Optimizer> optimizer;
+  CoverageCheck coverage;
   Rates rates;
   Clipping clipping;
   std::optional<LossScale> loss_scale;

@@ -161,6 +161,7 @@ class Fit {
             " while it trained, and that cannot be restored. "
             "Give an optimizer all its parameters before fit, and freeze those that are to wait");
     changes.start_watching();
+    for (const auto& updater : trainer_->runtime_state().optimizers) updater->coverage.look_again();
     ++trainer_->replica().fits_training;
     stage_ = Stage::training;
   }
