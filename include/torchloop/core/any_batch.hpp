@@ -17,6 +17,8 @@ struct BatchInfo {
   std::int64_t group_samples = 0;
   /// Whether it is known to end the epoch. A plain range cannot tell.
   bool last = false;
+  /// Whether any process has exactly one sample of it.
+  bool has_share_of_one = false;
 };
 
 /// A batch of any type, so that uploading and the loop need not be templates. Copies share it.

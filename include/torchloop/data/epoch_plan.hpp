@@ -43,7 +43,7 @@ struct EpochPlan {
     const auto start = first + batch * batch_size;
     const auto whole = std::min(batch_size, samples - start);
     const auto [offset, own] = shard.of(whole);
-    const BatchInfo info{own, whole, batch + 1 == batches};
+    const BatchInfo info{own, whole, batch + 1 == batches, whole < 2 * shard.size};
     if (own > 0) return {start + offset, own, info};
     // A filler has two rows where it can, since BatchNorm refuses one.
     const auto count = std::min<std::int64_t>(samples, 2);

@@ -31,10 +31,13 @@ class DeviceBatches {
     if (!collectives_.several() || stream_->sharded()) return next_();
     auto batch = ended_ ? std::nullopt : next_();
     ended_ = !batch;
-    if (!collectives_.any(!ended_)) return std::nullopt;
+    const auto group =
+        collectives_.all_reduce({batch ? 1. : 0., batch && batch->info.samples == 1 ? 1. : 0.});
+    if (group[0] == 0) return std::nullopt;
+    if (batch) filler_ = *batch;
+    filler_.info = {.has_share_of_one = group[1] > 0};
     if (!batch) return filler_;
-    filler_ = *batch;
-    filler_.info = {};
+    batch->info.has_share_of_one = group[1] > 0;
     batch->info.last = false;  // another process may have more
     return batch;
   }

@@ -39,6 +39,15 @@ struct Adopt {
   static constexpr bool possible = ModuleLike<T>;
 };
 
+/// Turns LibTorch's error for BatchNorm on one sample into advice. Any other error passes.
+inline void explain_one_sample(const c10::Error& error) {
+  require(!error.msg().starts_with("Expected more than 1 value per channel when training"),
+          "BatchNorm cannot train on one sample, which is all that a batch, a process's share of "
+          "it or a slice of that has. "
+          "Set the Loader's drop_last, give each process a batch_size of at least 2, and keep "
+          "micro_batch at 3 or more");
+}
+
 inline torch::Tensor channels_last(const torch::Tensor& tensor) {
   if (tensor.dim() != 4 && tensor.dim() != 5) return tensor;
   return tensor.to(tensor.dim() == 4 ? at::MemoryFormat::ChannelsLast
@@ -76,6 +85,7 @@ class Model {
       if constexpr (BatchLike<Output>) return finished(forward());
       else return forward();
     } catch (const c10::Error& error) {
+      detail::explain_one_sample(error);
       detail::require(!state_.options.channels_last || !error.msg().starts_with("view size is not"),
                       "model: with channels_last, forward cannot call .view on a convolution's "
                       "output. Call .reshape or .flatten there, or turn channels_last off");

@@ -28,7 +28,7 @@ class OwnLoopPass {
       position_.reset();  // a checkpoint now goes on with the next epoch
       return batch;
     }
-    const auto [samples, group_samples, last] = batch->info;
+    const auto samples = batch->info.samples, group_samples = batch->info.group_samples;
     position_->samples += group_samples;
     replica_->batch_fraction =
         samples == 0 ? 0 : static_cast<double>(samples) / static_cast<double>(group_samples);

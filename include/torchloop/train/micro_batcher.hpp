@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <torchloop/data/batch_stream.hpp>
+#include <torchloop/runtime/model.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
 #include <torchloop/train/options.hpp>
 #include <torchloop/train/step.hpp>
@@ -27,11 +28,52 @@ class MicroBatcher {
   /// `before_update` says that an update follows this batch.
   void run(const StepFunction& function, const StepState& state, const AnyBatch& batch,
            bool before_update) {
-    if (!automatic_) {
-      run_slices(function, state, batch, limit_,
-                 before_update && state.runtime->optimizers.size() == 1);
-      return;
+    const auto work = [&](bool overlap) {
+      try {
+        if (automatic_) run_within_memory(function, state, batch);
+        else run_slices(function, state, batch, limit_, overlap);
+      } catch (const c10::Error& error) {
+        explain_one_sample(error);
+        throw;
+      }
+    };
+    // If that fails on one process, the others must hear of it before they wait for its gradients.
+    if (may_starve_batch_norm(state, batch))
+      state.runtime->collectives().on_all([&] { work(/*overlap=*/false); });
+    else work(before_update && state.runtime->optimizers.size() == 1);
+  }
+
+  /// The batches so far will not be run again.
+  void forget_batches() {
+    kept_.clear();
+    start_.reset();
+  }
+
+  /// The slice size that `auto_micro_batch` has come down to, or 0.
+  std::int64_t found_limit = 0;
+
+ private:
+  /// What the kept batches may have changed, as it was before them.
+  struct Start {
+    Tally tally;
+    SavedBuffers buffers;
+    State random;
+  };
+
+  /// Whether some process may have to run BatchNorm on one sample. All give the same answer.
+  bool may_starve_batch_norm(const StepState& state, const AnyBatch& batch) {
+    if (!state.training || !state.runtime->collectives().several()) return false;
+    if (!batch.info.has_share_of_one && limit_ != 1 && limit_ != 2) return false;
+    if (!has_batch_norm_) {
+      has_batch_norm_ = std::ranges::any_of(
+          state.runtime->replica->weights(),
+          [](const auto& named) { return named.first.ends_with("running_mean"); });
     }
+    return *has_batch_norm_;
+  }
+
+  void run_within_memory(const StepFunction& function, const StepState& state,
+                         const AnyBatch& batch) {
     const auto& replica = *state.runtime->replica;
     if (!start_) {
       start_.emplace(Start{*state.tally, SavedBuffers(replica), random_state(replica.device)});
@@ -55,23 +97,6 @@ class MicroBatcher {
       }
     }
   }
-
-  /// The batches so far will not be run again.
-  void forget_batches() {
-    kept_.clear();
-    start_.reset();
-  }
-
-  /// The slice size that `auto_micro_batch` has come down to, or 0.
-  std::int64_t found_limit = 0;
-
- private:
-  /// What the kept batches may have changed, as it was before them.
-  struct Start {
-    Tally tally;
-    SavedBuffers buffers;
-    State random;
-  };
 
   static void run_slices(const StepFunction& function, StepState state, const AnyBatch& batch,
                          std::int64_t limit, bool overlap) {
@@ -109,6 +134,7 @@ class MicroBatcher {
   std::int64_t limit_;
   std::vector<AnyBatch> kept_;
   std::optional<Start> start_;
+  std::optional<bool> has_batch_norm_;
 };
 
 }}}  // namespace torchloop::v1::detail
