@@ -35,6 +35,11 @@ class AnyBatch {
         value_(std::make_shared<B>(std::move(batch))),
         visit_([](void* value, Visitor visitor) {
           for_each_tensor(*static_cast<B*>(value), visitor);
+        }),
+        copy_([](const void* value) -> std::shared_ptr<void> {
+          if constexpr (std::copy_constructible<B>)
+            return std::make_shared<B>(*static_cast<const B*>(value));
+          else return nullptr;
         }) {}
 
   bool empty() const { return value_ == nullptr; }
@@ -48,11 +53,20 @@ class AnyBatch {
   /// Calls `visitor` on each defined tensor, which it may replace.
   void visit(Visitor visitor) const { visit_(value_.get(), visitor); }
 
+  /// The same batch in memory of its own.
+  AnyBatch clone() const {
+    auto copy = *this;
+    copy.value_ = empty() ? nullptr : copy_(value_.get());
+    if (!copy.empty()) copy.visit([](torch::Tensor& tensor) { tensor = tensor.clone(); });
+    return copy;
+  }
+
   BatchInfo info{};
 
  private:
   std::shared_ptr<void> value_;
   void (*visit_)(void*, Visitor) = nullptr;
+  std::shared_ptr<void> (*copy_)(const void*) = nullptr;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -78,10 +78,13 @@ class MicroBatcher {
     if (!start_) {
       start_.emplace(Start{*state.tally, SavedBuffers(replica), random_state(replica.device)});
     }
-    kept_.push_back(batch);
+    // Copies, since a range may refill its memory, and a step may change its batch in place.
+    kept_.push_back(batch.clone());
+    bool again = false;
     for (auto next = kept_.size() - 1; next < kept_.size();) {
       try {
-        run_slices(function, state, kept_[next], found_limit, /*overlap=*/false);
+        run_slices(function, state, again ? kept_[next].clone() : batch, found_limit,
+                   /*overlap=*/false);
         ++next;
       } catch (const c10::OutOfMemoryError&) {
         const auto samples = kept_[next].info.samples;
@@ -94,6 +97,7 @@ class MicroBatcher {
         start_->buffers.restore();
         set_random_state(replica.device, start_->random);
         next = 0;
+        again = true;
       }
     }
   }
