@@ -37,7 +37,8 @@ class Replayer {
       return;
     }
     if (!recordings_.empty() && fingerprint(*state.runtime) != fingerprint_) recordings_.clear();
-    const auto shapes = shapes_of(batch);
+    auto shapes = shapes_of(batch);
+    if (depends_on_rows_) shapes.insert(shapes.end(), {-1, state.first_row, state.batch.samples});
     if (const auto found = recordings_.find(shapes); found != recordings_.end()) {
       replay(step, found->second, batch);
     } else if (recordings_.size() == most_graphs) {
@@ -46,6 +47,7 @@ class Replayer {
       // A real step, so warming up changes no result.
       Tape tape;
       capturer_->warm_up([&] { write(state, tape, batch, body); });
+      depends_on_rows_ = depends_on_rows_ || tape.depends_on_rows;
       play(step, tape);
     } else {
       replay(step, record(state, shapes, batch, body), batch);
@@ -148,6 +150,7 @@ class Replayer {
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   Tensors weights_;
   Key fingerprint_;
+  bool depends_on_rows_ = false;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -49,6 +49,12 @@ class Step {
   /// step all the same, on a filler batch whose rows must not be counted. Then this is 0.
   std::int64_t samples() const { return state_.samples; }
 
+  /// The first row of this slice in the batch. With `samples`, it picks the slice's part of state
+  /// that a step carries from batch to batch. Without `micro_batch` it is 0.
+  std::int64_t first_row() const;
+  /// The samples of the batch that this slice is part of, on this process.
+  std::int64_t batch_samples() const;
+
   /// Adds the gradient of `loss` to this optimizer's parameters, and to no others. The update
   /// follows once the step has returned. During evaluation it does nothing.
   void minimize(const Optimizer& optimizer, const torch::Tensor& loss,
@@ -111,5 +117,19 @@ TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const N
 }
 
 }}}  // namespace torchloop::v1::detail
+
+namespace torchloop { inline namespace v1 {
+
+TORCHLOOP_INLINE std::int64_t Step::first_row() const {
+  if (state_.tape != nullptr) state_.tape->depends_on_rows = true;
+  return state_.first_row;
+}
+
+TORCHLOOP_INLINE std::int64_t Step::batch_samples() const {
+  if (state_.tape != nullptr) state_.tape->depends_on_rows = true;
+  return state_.batch.samples;
+}
+
+}}  // namespace torchloop::v1
 
 #endif

@@ -32,6 +32,8 @@ struct Tape {
          weight});
   }
 
+  /// Whether the step asked where its slice lies, so that another slice needs another recording.
+  bool depends_on_rows = false;
   std::vector<Backward> backwards;
   std::vector<Mean> means;
   /// Warnings, each with its condition.
