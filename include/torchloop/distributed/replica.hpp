@@ -59,19 +59,35 @@ struct Replica {
     return all;
   }
 
+  /// A number that is the same on processes whose buffers can be sent to each other. It has 36
+  /// bits, so that a sum of many in double is exact.
+  static double layout_of(const Tensors& buffers) {
+    std::uint64_t hash = 0;
+    for (const auto& buffer : buffers) {
+      hash = derive_seed(hash, -1 - static_cast<std::int64_t>(buffer.scalar_type()));
+      for (const auto length : buffer.sizes()) hash = derive_seed(hash, length);
+    }
+    return static_cast<double>(hash >> 28U);
+  }
+
+  /// Fails on all processes, with the first weight or line of `settings` in which they differ.
+  void require_same(const std::string& settings = "") const {
+    std::string description;
+    for (const auto& [name, tensor] : weights()) {
+      description += c10::str(name, ' ', tensor.scalar_type(), tensor.sizes(),
+                              tensor.requires_grad() ? "\n" : " without gradient\n");
+    }
+    collectives.require_same(description + settings);
+  }
+
   /// Checks that all processes have the same models and `settings`, and gives them rank 0's
   /// weights. Until the first call they all draw the same random numbers, so that data which the
   /// program makes before it trains is the same on all.
   void align(const std::string& settings = "") {
     if (!collectives.several()) return;
-    std::string description;
+    require_same(settings);
     Tensors tensors;
-    for (const auto& [name, tensor] : weights()) {
-      description += c10::str(name, ' ', tensor.scalar_type(), tensor.sizes(),
-                              tensor.requires_grad() ? "\n" : " without gradient\n");
-      tensors.push_back(tensor);
-    }
-    collectives.require_same(description + settings);
+    for (const auto& named : weights()) tensors.push_back(named.second);
     collectives.broadcast(tensors);
     if (!has_own_random && collectives.rank() > 0) fork_random_state(device, collectives.rank());
     aligned = has_own_random = true;

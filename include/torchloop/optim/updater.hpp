@@ -78,9 +78,10 @@ class Updater {
       const NoAutocast no_autocast;
       const torch::NoGradGuard no_gradients;
       const Stashed own(*this);
-      if (const auto gradients = averaged(); !gradients.empty()) apply(gradients);
+      const auto buffers = replica->collectives.several() ? replica->buffers() : Tensors();
+      if (const auto gradients = averaged(buffers); !gradients.empty()) apply(gradients);
       gradients_.drop_gradients();
-      if (replica->collectives.several()) replica->collectives.broadcast(replica->buffers());
+      replica->collectives.broadcast(buffers);
     } catch (...) {
       discard();
       throw;
@@ -170,12 +171,16 @@ class Updater {
   double factor_to_send() const { return gradients_.reference() * to_group_units(); }
 
   /// Leaves the whole group's mean in the parameters, and returns the sum of its weights.
-  double average_over_group() {
+  double average_over_group(const Tensors& buffers) {
     if (!reducer_->started()) prepare_reducer();
     const auto own = gradients_.total();
+    const double layout = Replica::layout_of(buffers);
     const auto sums = reducer_->finish(
         factor_to_send(), {own.count.value() * to_group_units(), own.shortfall.defined() ? 1. : 0.,
-                           own.summed ? 1. : 0.});
+                           own.summed ? 1. : 0., layout});
+    // A forward pass may have resized a buffer, and a transport would then write past its end.
+    if (sums[3] != layout * static_cast<double>(replica->collectives.size()))
+      replica->require_same();
     TotalWeight all{.count = sums[0], .summed = sums[2] > 0};
     if (sums[1] > 0) {
       all.shortfall = own.shortfall.defined()
@@ -188,9 +193,9 @@ class Updater {
   }
 
   /// The gradients of this update, or none where it is skipped.
-  Tensors averaged() {
+  Tensors averaged(const Tensors& buffers) {
     const bool several = replica->collectives.several();
-    const auto weight = several ? TotalWeight{average_over_group()} : gradients_.total();
+    const auto weight = several ? TotalWeight{average_over_group(buffers)} : gradients_.total();
     auto gradients = gradients_.list();
     if (gradients.empty()) return {};
 
