@@ -53,12 +53,18 @@ class AnyBatch {
   /// Calls `visitor` on each defined tensor, which it may replace.
   void visit(Visitor visitor) const { visit_(value_.get(), visitor); }
 
-  /// The same batch in memory of its own.
+  /// The same tensors in a batch of its own.
+  AnyBatch copy() const {
+    auto other = *this;
+    other.value_ = empty() ? nullptr : copy_(value_.get());
+    return other;
+  }
+
+  /// The same values in memory of their own.
   AnyBatch clone() const {
-    auto copy = *this;
-    copy.value_ = empty() ? nullptr : copy_(value_.get());
-    if (!copy.empty()) copy.visit([](torch::Tensor& tensor) { tensor = tensor.clone(); });
-    return copy;
+    auto other = copy();
+    if (!other.empty()) other.visit([](torch::Tensor& tensor) { tensor = tensor.clone(); });
+    return other;
   }
 
   BatchInfo info{};

@@ -53,13 +53,6 @@ B slice_batch(B batch, std::int64_t samples, std::int64_t first, std::int64_t co
   });
 }
 
-template <BatchLike B>
-B without_rows(B batch) {
-  return map_tensors(std::move(batch), [](const torch::Tensor& tensor) {
-    return tensor.dim() == 0 ? tensor : tensor.narrow(0, 0, 0);
-  });
-}
-
 /// Joins the parts' tensors, slot by slot, with `join(std::vector<torch::Tensor>)`.
 template <BatchLike B, class Join>
 B join_batches(std::vector<B> parts, const Join& join) {

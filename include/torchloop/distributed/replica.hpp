@@ -10,6 +10,7 @@
 #include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
+#include <torchloop/distributed/batch_shares.hpp>
 #include <torchloop/distributed/collectives.hpp>
 #include <vector>
 
@@ -103,9 +104,7 @@ struct Replica {
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
   std::vector<std::shared_ptr<torch::optim::Optimizer>> optimizers{};
   LateWarnings warnings{};
-  /// This process's fraction of the batch that `Runtime::batches` gave last. `Optimizer::backward`
-  /// is not given the batch, and takes this as its default weight.
-  double batch_fraction = 1;
+  BatchShares shares{collectives.size()};
   /// The fits that are between `on_fit_begin` and their end.
   int fits_training = 0;
   bool aligned = false;

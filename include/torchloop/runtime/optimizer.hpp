@@ -21,7 +21,7 @@ struct RuntimeState;
 struct BackwardOptions {
   /// How much this loss counts in the update: a number or a tensor of one element. In `minimize` it
   /// is by default the batch's sample count. In `backward` it is 1, or with several processes this
-  /// one's fraction of the batch that `Runtime::batches` gave last.
+  /// one's share of the current batch of `Runtime::batches`.
   std::optional<Number> weight{};
   /// Keeps the graph for another backward pass.
   bool retain_graph = false;
@@ -79,8 +79,8 @@ namespace torchloop { inline namespace v1 {
 
 TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
                                           const BackwardOptions& options) const {
-  const double fraction = state_->replica->batch_fraction;
-  state_->backward(loss, fraction == 0 ? Number(0) : options.weight.value_or(fraction),
+  auto& replica = *state_->replica;
+  state_->backward(loss, replica.shares.weight(options.weight, replica.warnings),
                    options.retain_graph, /*overlap=*/false);
 }
 

@@ -7,7 +7,7 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// One pass of `Runtime::batches`. It advances a `Loader`'s own cursor, and tells the optimizers
-/// what fraction of each batch this process has.
+/// what share of each batch this process has.
 class OwnLoopPass {
  public:
   OwnLoopPass(std::shared_ptr<BatchStream> stream, std::shared_ptr<Replica> replica)
@@ -17,25 +17,40 @@ class OwnLoopPass {
                                     : std::make_shared<Position>()),
         batches_(*stream_, *position_, *replica_) {}
 
-  ~OwnLoopPass() { replica_->batch_fraction = outer_fraction_; }
+  ~OwnLoopPass() { replica_->shares.close(number_); }
   OwnLoopPass(const OwnLoopPass&) = delete;
   OwnLoopPass& operator=(const OwnLoopPass&) = delete;
 
+  /// A filler has no rows, so that the loop counts nothing twice.
   std::optional<AnyBatch> next() {
+    replica_->shares.leave_batch(number_);
+    replica_->shares.require_known();
     auto batch = batches_.next();
-    replica_->batch_fraction = outer_fraction_;
     if (!batch) {
       position_.reset();  // a checkpoint now goes on with the next epoch
+      replica_->shares.close(number_);
       return batch;
     }
-    const auto samples = batch->info.samples, group_samples = batch->info.group_samples;
-    position_->samples += group_samples;
-    replica_->batch_fraction =
-        samples == 0 ? 0 : static_cast<double>(samples) / static_cast<double>(group_samples);
-    return batch->empty() ? filler() : batch;
+    const auto info = batch->info;
+    position_->samples += info.group_samples;
+    if (info.samples == 0) batch = without_rows(batch->empty() ? filler() : *batch);
+    torch::Tensor any;
+    batch->visit([&](const torch::Tensor& tensor) {
+      if (!any.defined()) any = tensor;
+    });
+    replica_->shares.add(number_, info, any, stream_->sharded());
+    return batch;
   }
 
  private:
+  static AnyBatch without_rows(const AnyBatch& batch) {
+    auto empty = batch.copy();
+    empty.visit([](torch::Tensor& tensor) {
+      if (tensor.dim() > 0) tensor = tensor.narrow(0, 0, 0);
+    });
+    return empty;
+  }
+
   /// For the shapes of a filler, where this process has had no batch in this pass.
   AnyBatch filler() {
     auto batch = stream_->cursor() && stream_->open({}, {}, replica_->device) ? stream_->next()
@@ -47,8 +62,7 @@ class OwnLoopPass {
 
   std::shared_ptr<BatchStream> stream_;
   std::shared_ptr<Replica> replica_;
-  /// A pass inside another gives the outer batch its fraction back.
-  double outer_fraction_ = replica_->batch_fraction;
+  std::int64_t number_ = replica_->shares.open();
   std::shared_ptr<Position> position_;
   DeviceBatches batches_;
 };

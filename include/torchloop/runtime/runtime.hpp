@@ -108,10 +108,7 @@ class Runtime {
       return [held, next = runtime.open_pass(std::make_shared<decltype(stream)>(
                         std::move(stream)))]() -> std::optional<B> {
         const auto batch = next();
-        if (!batch) return std::nullopt;
-        // A filler loses its rows, so that the loop counts nothing twice.
-        return batch->info.samples > 0 ? batch->template as<B>()
-                                       : detail::without_rows(batch->template as<B>());
+        return batch ? std::optional(batch->template as<B>()) : std::nullopt;
       };
     });
   }
