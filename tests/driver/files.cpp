@@ -11,7 +11,7 @@ namespace {
 /// A module whose buffers are a file's tensors. Their names must have no dots.
 nn::Module holder_of(const std::filesystem::path& path, bool empty) {
   nn::Module module;
-  for (const auto& stored : tl::detail::open_weights(path)) {
+  for (const auto& stored : tl::detail::open_weights(path).tensors) {
     module.register_buffer(
         stored.name, empty ? torch::zeros(stored.shape, stored.dtype) : stored.read().clone());
   }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <torchloop/io/crc.hpp>
+#include <torchloop/io/look_alikes.hpp>
 #include <torchloop/io/safetensors.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -82,6 +83,7 @@ inline std::optional<std::int64_t> fit_of_checkpoint(const std::filesystem::path
 
 inline State read_checkpoint(const std::filesystem::path& path) {
   const auto bytes = open_bytes(path);
+  refuse_look_alike(bytes);
   State state;
   Safetensors file;
   try {

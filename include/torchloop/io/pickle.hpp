@@ -20,12 +20,24 @@ struct Pickled {
     return *items[index];
   }
 
+  /// A dict's value under a key, or null.
+  const Pickled* find(std::string_view key) const {
+    for (std::size_t i = 0; kind == Kind::dict && i + 1 < items.size(); i += 2) {
+      if (items[i]->text == key) return items[i + 1];
+    }
+    return nullptr;
+  }
+
   Kind kind = Kind::other;
   std::int64_t integer = 0;
   std::string_view text{};
   std::string_view module{};
   /// Elements; or keys and values in turn; or a function and its arguments.
   std::vector<const Pickled*> items{};
+  /// An object's attributes.
+  const Pickled* state = nullptr;
+  /// Whether a dict is of a class of its own, such as a `defaultdict`.
+  bool subclass = false;
 };
 
 /// Reads the binary pickle protocols, 2 to 5. The values refer to this object and to `bytes`.
@@ -66,6 +78,15 @@ class PickleReader {
         return push({Kind::other, 0, take(number<std::uint32_t>())});
       case 'C':
         return push({Kind::other, 0, take(number<std::uint8_t>())});
+      case '\x8d':
+        return push({Kind::text, 0, take(number<std::uint64_t>())});
+      case '\x8e':
+      case '\x96':
+        return push({Kind::other, 0, take(number<std::uint64_t>())});
+      case '\x8b':
+        return push(long_integer(take(number<std::uint32_t>())));
+      case '\x98':
+        return top() != nullptr;  // makes a buffer read-only
       case 'G':
         return push({Kind::other, 0, take(8)});
       case '\x88':
@@ -106,13 +127,24 @@ class PickleReader {
       case 'a':
         return extend(1);
       case 's':
-        return extend(2);
-      case 'e':
+        return set_items(2);
       case 'u':
+        return set_items(since_mark());
+      case 'e':
       case '\x90':
         return extend(since_mark());
-      case 'b':
-        return pop() != nullptr;  // an object's attributes
+      case '0':
+        return pop() != nullptr;
+      case '1':
+        pop(since_mark());
+        return true;
+      case 'b': {
+        const auto* state = pop();
+        top()->state = state;
+        return true;
+      }
+      case '\x92':
+        return pop() != nullptr && call();  // without its keyword arguments
       case 'Q':
         return collect(Kind::persistent, 1);
       case 'R':
@@ -208,6 +240,13 @@ class PickleReader {
 
   bool extend(std::size_t count) {
     const auto items = pop(count);
+    top()->items.insert(top()->items.end(), items.begin(), items.end());
+    return true;
+  }
+
+  bool set_items(std::size_t count) {
+    const auto items = pop(count);
+    if (top()->kind == Kind::call) *top() = {.kind = Kind::dict, .subclass = true};
     top()->items.insert(top()->items.end(), items.begin(), items.end());
     return true;
   }

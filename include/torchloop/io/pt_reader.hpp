@@ -12,10 +12,25 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+inline std::string damage_of_zip(const c10::Error& error) {
+  return "its zip archive is cut short or damaged (" +
+         error.msg().substr(0, error.msg().find_first_of(".\n")) + ')';
+}
+
 /// The zip archive that `torch.save` writes.
 class PtArchive {
  public:
-  PtArchive(const std::string& path, std::uint64_t size) : zip_(path), size_(size) {}
+  /// Kept since several tensors may be views of one record. The shards of a model share it.
+  struct LastRecord {
+    const PtArchive* archive = nullptr;
+    std::string name{};
+    torch::Tensor bytes{};
+  };
+
+  PtArchive(const Bytes& file, std::shared_ptr<LastRecord> last)
+      : zip_(file.name), size_(file.size), last_(std::move(last)) {
+    *last_ = {};
+  }
 
   bool has(const std::string& name) { return zip_.hasRecord(name); }
 
@@ -26,22 +41,24 @@ class PtArchive {
     return size;
   }
 
-  /// The last record is kept, since several tensors may be views of it.
-  const torch::Tensor& read(const std::string& name) {
-    if (name == last_name_) return last_;
-    last_name_.clear();
-    last_.reset();
-    last_ = at::empty({static_cast<std::int64_t>(size_of(name))}, torch::kByte);
-    if (last_.numel() > 0) zip_.getRecord(name, last_.data_ptr(), last_.nbytes());
-    last_name_ = name;
-    return last_;
+  /// The record that was read last is not read again.
+  torch::Tensor read(const std::string& name) {
+    if (last_->archive == this && last_->name == name) return last_->bytes;
+    *last_ = {};
+    auto bytes = at::empty({static_cast<std::int64_t>(size_of(name))}, torch::kByte);
+    try {
+      if (bytes.numel() > 0) zip_.getRecord(name, bytes.data_ptr(), bytes.nbytes());
+    } catch (const c10::Error& error) {
+      fail(damage_of_zip(error));
+    }
+    *last_ = {this, name, bytes};
+    return bytes;
   }
 
  private:
   caffe2::serialize::PyTorchStreamReader zip_;
   std::uint64_t size_;
-  std::string last_name_;
-  torch::Tensor last_;
+  std::shared_ptr<LastRecord> last_;
 };
 
 /// Finds the tensors in a pickled dict. The keys of an inner dict follow its own and a dot.
@@ -49,36 +66,84 @@ class PtTensors {
  public:
   explicit PtTensors(std::shared_ptr<PtArchive> archive) : archive_(std::move(archive)) {}
 
-  std::vector<Stored> in(const Pickled& root) {
-    require(root.kind == Kind::dict,
-            "it holds a whole pickled model or another object, not a state dict. In Python, save "
-            "it with torch.save(model.state_dict(), file)");
-    walk(root, "", 0);
+  WeightFile in(const Pickled& root) {
+    const auto* dict = dict_in(root);
+    if (dict == nullptr) {
+      fail(
+          "it holds a whole pickled model or another object, not a state dict. In Python, save "
+          "it with torch.save(model.state_dict(), file)");
+    }
+    walk(*dict, "", "");
     return std::move(found_);
   }
 
  private:
   using Kind = Pickled::Kind;
 
-  void walk(const Pickled& dict, const std::string& prefix, int depth) {
-    require(depth < 16, "its dicts are nested too deeply");
+  static constexpr std::size_t deepest = 16;
+
+  /// A dict, or the one that an object wraps, as a `UserDict` and C++'s `pickle_save` do.
+  static const Pickled* dict_in(const Pickled& value) {
+    if (value.kind == Kind::dict) return &value;
+    if (value.kind != Kind::call || !function_of(value).empty() || is_module(value)) return nullptr;
+    const auto& arguments = value.item(1).items;
+    const auto* wrapped = !arguments.empty()       ? arguments.front()
+                          : value.state != nullptr ? value.state->find("data")
+                                                   : nullptr;
+    return wrapped != nullptr && wrapped->kind == Kind::dict ? wrapped : nullptr;
+  }
+
+  static bool is_module(const Pickled& value) {
+    return value.kind == Kind::call && value.state != nullptr &&
+           value.state->find("_parameters") != nullptr;
+  }
+
+  /// `inside` is as in `Stored`.
+  void walk(const Pickled& dict, const std::string& prefix, const std::string& inside) {
+    // Configuration objects point back to their parents.
+    if (!inside.empty() && (open_.size() >= deepest || std::ranges::count(open_, &dict) > 0))
+      return;
+    require(open_.size() < deepest, "its dicts are nested too deeply");
+    open_.push_back(&dict);
     for (std::size_t i = 0; i + 1 < dict.items.size(); i += 2) {
-      const auto& key = dict.item(i);
+      const auto &key = dict.item(i), &value = dict.item(i + 1);
       const auto name = prefix + (key.kind == Kind::integer ? std::to_string(key.integer)
                                                             : std::string(key.text));
       // A dict may hold another many times over, so a small file could take for ever.
-      spent_ += name.size() + 64;
+      spent_ += name.size() + 64 + (value.state != nullptr ? value.state->items.size() : 0);
       require(spent_ <= largest_header, "its keys are past the limit of ", largest_header,
               " bytes");
-      const auto* value = &dict.item(i + 1);
-      if (value->kind == Kind::dict) walk(*value, name + '.', depth + 1);
-      if (function_of(*value).starts_with("_rebuild_parameter")) value = &value->item(1).item(0);
-      const auto function = function_of(*value);
-      if (function == "_rebuild_tensor_v2" || function == "_rebuild_tensor_v3") {
-        add_tensor(name, value->item(1), function.ends_with('3'));
-      } else {
-        require(function.empty(), '"', name, "\" is not a dense tensor, but made by ", function);
+      if (const auto* inner = dict_in(value)) {
+        const bool plain = inner == &value && !value.subclass;
+        walk(*inner, name + '.', plain || !inside.empty() ? inside : name + '.');
+      } else if (is_module(value)) {
+        found_.modules.push_back(name);
+      } else if (!function_of(value).empty()) {
+        found_.tensors.push_back(tensor_or_problem(name, value));
+        found_.tensors.back().inside = inside;
       }
+    }
+    open_.pop_back();
+  }
+
+  Stored tensor_or_problem(const std::string& name, const Pickled& value) const {
+    try {
+      const auto *function = &value.item(0), *arguments = &value.item(1);
+      // A parameter wraps its tensor, and so does a tensor that has attributes, such as a buffer.
+      for (int wrappers = 0; wrappers < 4; ++wrappers) {
+        if (function->text.starts_with("_rebuild_parameter")) {
+          function = &arguments->item(0).item(0);
+          arguments = &arguments->item(0).item(1);
+        } else if (function->text.starts_with("_rebuild_from_type")) {
+          function = &arguments->item(0);
+          arguments = &arguments->item(2);
+        }
+      }
+      require(function->text == "_rebuild_tensor_v2" || function->text == "_rebuild_tensor_v3", '"',
+              name, "\" is not a dense tensor, but made by ", function->text);
+      return tensor(name, *arguments, function->text.ends_with('3'));
+    } catch (const Failure& failure) {
+      return unreadable(name, failure.what());
     }
   }
 
@@ -99,7 +164,7 @@ class PtTensors {
   }
 
   // The arguments: storage, offset, shape, strides, requires_grad, hooks and, in version 3, dtype.
-  void add_tensor(const std::string& name, const Pickled& arguments, bool names_dtype) {
+  Stored tensor(const std::string& name, const Pickled& arguments, bool names_dtype) const {
     const auto& storage = arguments.item(0).item(0);
     const auto dtype = names_dtype ? dtype_named(&DtypeNames::python, arguments.item(6).text)
                                    : dtype_named(&DtypeNames::storage, storage.item(1).text);
@@ -122,28 +187,30 @@ class PtTensors {
     const auto elements = archive_->size_of(record) / c10::elementSize(*dtype);
     require(bytes == 0 || last < static_cast<long double>(elements), '"', name,
             "\" reaches past its data");
-    archive_->read(record);  // so that a damaged record is found before any weight has changed
 
     const auto read = [=, archive = archive_, type = *dtype] {
       if (bytes == 0) return at::empty(shape, type);
       return at::empty({0}, type).set_(archive->read(record).storage(), offset, shape, strides);
     };
-    found_.push_back({name, *dtype, shape, read});
+    // So that a damaged record is found before any weight has changed.
+    return {name, *dtype, shape, read, [archive = archive_, record] { archive->read(record); }};
   }
 
   std::shared_ptr<PtArchive> archive_;
-  std::vector<Stored> found_;
+  WeightFile found_;
+  /// The dicts that the walk is inside.
+  std::vector<const Pickled*> open_;
   std::uint64_t spent_ = 0;
 };
 
-inline std::vector<Stored> open_pt(const Bytes& file) {
+inline WeightFile open_pt(const Bytes& file, const std::shared_ptr<PtArchive::LastRecord>& last) {
   try {
     const auto start = file.text(0, std::min<std::uint64_t>(file.size, 2));
     require(!start.starts_with('\x80'),
             "it has the format from before PyTorch 1.6. In a newer Python, save it again with "
             "torch.save(torch.load(file), new_file)");
     require(start == "PK", file.size == 0 ? "it is empty" : "it is not a zip archive");
-    const auto archive = std::make_shared<PtArchive>(file.name, file.size);
+    const auto archive = std::make_shared<PtArchive>(file, last);
     require(!archive->has("constants.pkl"),
             "it is a TorchScript archive, as torch.jit.save and C++'s torch::save write. Open it "
             "with torch::jit::load or torch::load, or save its state_dict() in Python");
@@ -157,8 +224,7 @@ inline std::vector<Stored> open_pt(const Bytes& file) {
   } catch (const Failure& failure) {
     fail("cannot read ", file.name, ": ", failure.what());
   } catch (const c10::Error& error) {
-    fail("cannot read ", file.name, ": its zip archive is cut short or damaged (",
-         error.msg().substr(0, error.msg().find_first_of(".\n")), ")");
+    fail("cannot read ", file.name, ": ", damage_of_zip(error));
   }
 }
 

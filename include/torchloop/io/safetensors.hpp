@@ -2,42 +2,22 @@
 
 #include <algorithm>
 #include <map>
-#include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <torchloop/core/state.hpp>
 #include <torchloop/core/weights.hpp>
 #include <torchloop/io/files.hpp>
+#include <torchloop/io/json.hpp>
 #include <torchloop/io/stored.hpp>
 #include <utility>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// Only checkpoints use metadata, and they have a few entries. Those past this many are not kept.
+inline constexpr std::size_t most_metadata = 64;
+
 using Metadata = std::map<std::string, std::string>;
-
-inline std::string json_string(const std::string& text) {
-  try {
-    return nlohmann::json(text).dump();
-  } catch (const nlohmann::json::exception&) {
-    fail("the name \"", text, "\" is not UTF-8");
-  }
-}
-
-/// Refuses deep nesting first, which would take the parser gigabytes.
-inline nlohmann::json parse_json(const std::string& text) {
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char next = text[i];
-    if (next == '\\') ++i;
-    else if (next == '"') quoted = !quoted;
-    else if (!quoted) depth += (next == '[' || next == '{') - (next == ']' || next == '}');
-    require(depth <= 32, "its JSON is nested too deeply");
-  }
-  auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  require(json.is_object(), "its JSON is damaged");
-  return json;
-}
 
 struct Safetensors {
   std::string header;  // with the length before it
@@ -45,17 +25,53 @@ struct Safetensors {
   std::vector<Stored> tensors;  // in the order of their data
 };
 
-inline std::vector<std::int64_t> lengths_in(const nlohmann::json& entry, const char* field,
-                                            const std::string& name) {
-  require(entry.contains(field) && entry[field].is_array(), '"', name, "\" has no ", field);
-  std::vector<std::int64_t> lengths;
-  for (const auto& length : entry[field]) {
-    require(length.is_number_unsigned() && length.get<std::int64_t>() >= 0, '"', name,
+/// What a header says of one tensor.
+struct HeaderEntry {
+  /// `path` starts with the tensor's name.
+  void take(const JsonWalk::Path& path, const nlohmann::json& value) {
+    const auto& field = path[1];
+    if (field == "dtype" && path.size() == 2 && value.is_string()) dtype = value.get<std::string>();
+    if (field != "shape" && field != "data_offsets") return;
+    auto& list = field == "shape" ? shape : offsets;
+    if (path.size() == 2) {
+      require(value.is_array(), '"', name, "\" has no ", field);
+      list.emplace();
+      return;
+    }
+    require(value.is_number_unsigned() && value.get<std::int64_t>() >= 0, '"', name,
             "\" has a bad number in its ", field);
-    lengths.push_back(length.get<std::int64_t>());
+    if (!list || list->size() == most_dimensions)
+      fail('"', name, "\" is past the limit of ", most_dimensions, " numbers in its ", field);
+    list->push_back(value.get<std::int64_t>());
   }
-  return lengths;
-}
+
+  /// The tensor with its offsets, which count from `data_start`.
+  std::pair<std::pair<std::int64_t, std::int64_t>, Stored> in(const Bytes& file,
+                                                              std::uint64_t data_start) const {
+    if (!dtype || !shape || !offsets)
+      fail('"', name, "\" has no ", !dtype ? "dtype" : !shape ? "shape" : "data_offsets");
+    const auto type = dtype_named(&DtypeNames::safetensors, *dtype);
+    const auto& ends = *offsets;
+    require(
+        ends.size() == 2 && ends[0] <= ends[1] &&
+            (!type || bytes_needed(*shape, *type) == static_cast<std::uint64_t>(ends[1] - ends[0])),
+        "the shape and the data_offsets of \"", name, "\" do not agree");
+    if (!type)
+      return {{ends[0], ends[1]},
+              unreadable(name, c10::str('"', name, "\" has the unknown dtype ", *dtype))};
+    const auto read = [file, sizes = *shape, element = *type,
+                       start = data_start + static_cast<std::uint64_t>(ends[0])] {
+      auto tensor = at::empty(sizes, element);
+      file.read(start, tensor.data_ptr(), tensor.nbytes());
+      return tensor;
+    };
+    return {{ends[0], ends[1]}, {name, *type, *shape, read}};
+  }
+
+  std::string name;
+  std::optional<std::string> dtype{};
+  std::optional<std::vector<std::int64_t>> shape{}, offsets{};
+};
 
 inline Safetensors parse_safetensors(const Bytes& file) {
   require(file.size >= 8, "it has only ", file.size, " bytes");
@@ -65,33 +81,25 @@ inline Safetensors parse_safetensors(const Bytes& file) {
           largest_header);
   require(length <= file.size - 8, "it ends inside its header");
   Safetensors result{file.text(0, 8 + length), {}, {}};
-  const auto json = parse_json(result.header.substr(8));
 
   std::multimap<std::pair<std::int64_t, std::int64_t>, Stored> by_offsets;
-  for (const auto& [name, entry] : json.get_ref<const nlohmann::json::object_t&>()) {
-    if (name == "__metadata__") {
-      for (const auto& item : entry.items()) {
-        if (item.value().is_string()) result.metadata[item.key()] = item.value().get<std::string>();
-      }
-      continue;
+  std::optional<HeaderEntry> entry;
+  const auto close_entry = [&] {
+    if (const auto whole = std::exchange(entry, std::nullopt))
+      by_offsets.insert(whole->in(file, result.header.size()));
+  };
+  JsonWalk::over(std::string_view(result.header).substr(8), [&](const JsonWalk::Path& path,
+                                                                const nlohmann::json& value) {
+    if (path.size() == 1) {
+      close_entry();
+      if (path[0] != "__metadata__") entry = {path[0]};
+    } else if (entry) {
+      entry->take(path, value);
+    } else if (path.size() == 2 && value.is_string() && result.metadata.size() < most_metadata) {
+      result.metadata[path[1]] = value.get<std::string>();
     }
-    require(entry.contains("dtype") && entry["dtype"].is_string(), '"', name, "\" has no dtype");
-    const auto type_name = entry["dtype"].get<std::string>();
-    const auto dtype = dtype_named(&DtypeNames::safetensors, type_name);
-    if (!dtype) fail('"', name, "\" has the unknown dtype ", type_name);
-    const auto shape = lengths_in(entry, "shape", name);
-    const auto offsets = lengths_in(entry, "data_offsets", name);
-    require(offsets.size() == 2 && offsets[0] <= offsets[1] &&
-                bytes_needed(shape, *dtype) == static_cast<std::uint64_t>(offsets[1] - offsets[0]),
-            "the shape and the data_offsets of \"", name, "\" do not agree");
-    const auto start = result.header.size() + static_cast<std::uint64_t>(offsets[0]);
-    const auto read = [file, shape, type = *dtype, start] {
-      auto tensor = at::empty(shape, type);
-      file.read(start, tensor.data_ptr(), tensor.nbytes());
-      return tensor;
-    };
-    by_offsets.emplace(std::pair(offsets[0], offsets[1]), Stored{name, *dtype, shape, read});
-  }
+  });
+  close_entry();
 
   std::int64_t end = 0;
   for (auto& [offsets, stored] : by_offsets) {
@@ -163,39 +171,6 @@ inline State decode(std::string_view bytes) {
     state.set(stored.name, stored.read());
   }
   return state;
-}
-
-/// The tensors of all shards that a `model.safetensors.index.json` lists.
-inline std::vector<Stored> open_shards(const std::filesystem::path& path) {
-  const auto file = open_bytes(path);
-  std::map<std::string, std::vector<std::string>> keys_by_shard;
-  try {
-    require(file.size <= largest_header, "it is past the limit of ", largest_header, " bytes");
-    const auto index = parse_json(file.text(0, file.size));
-    require(index.contains("weight_map") && index["weight_map"].is_object(),
-            "it has no weight_map");
-    for (const auto& item : index["weight_map"].items()) {
-      const auto shard = item.value().is_string() ? item.value().get<std::string>() : "";
-      const auto inside = std::filesystem::path(shard).lexically_normal();
-      require(inside.has_filename() && inside.is_relative() && *inside.begin() != "..",
-              "the shard of \"", item.key(), "\" is not a file in the index's folder");
-      keys_by_shard[shard].push_back(item.key());
-    }
-  } catch (const Failure& failure) {
-    fail(file.name, " is not an index of shards: ", failure.what());
-  }
-  std::vector<Stored> tensors;
-  for (const auto& [shard, keys] : keys_by_shard) {
-    std::map<std::string, Stored> held;
-    for (const auto& stored : open_safetensors(open_bytes(path.parent_path() / shard)).tensors) {
-      held.emplace(stored.name, stored);
-    }
-    for (const auto& key : keys) {
-      require(held.contains(key), file.name, " lists \"", key, "\" in ", shard, ", which lacks it");
-      tensors.push_back(held.at(key));
-    }
-  }
-  return tensors;
 }
 
 }}}  // namespace torchloop::v1::detail

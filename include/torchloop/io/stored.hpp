@@ -23,6 +23,25 @@ struct Stored {
   torch::Dtype dtype;
   std::vector<std::int64_t> shape;
   std::function<torch::Tensor()> read;
+  /// Fails where `read` would. It is left until the tensor is known to be wanted.
+  std::function<void()> check = [] {};
+  /// The key of an object in a pickle that only may be a dict of weights, if this is inside one.
+  std::string inside{};
+};
+
+/// A key whose value cannot be read. That matters only if it is wanted.
+inline Stored unreadable(std::string name, const std::string& problem) {
+  return {std::move(name),
+          torch::kByte,
+          {},
+          [problem]() -> torch::Tensor { fail(problem); },
+          [problem] { fail(problem); }};
+}
+
+struct WeightFile {
+  std::vector<Stored> tensors{};
+  /// The keys that hold a whole pickled module, in place of its weights.
+  std::vector<std::string> modules{};
 };
 
 /// An element type's name in safetensors, in `torch`, and as a storage class in a pickle.

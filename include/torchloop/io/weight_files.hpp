@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
+#include <torchloop/io/look_alikes.hpp>
 #include <torchloop/io/pt_reader.hpp>
 #include <torchloop/io/safetensors.hpp>
 #include <vector>
@@ -14,16 +16,73 @@ inline std::string extension_of(const std::filesystem::path& path) {
   return extension;
 }
 
-/// The tensors of a weights file in any format, unread.
-inline std::vector<Stored> open_weights(const std::filesystem::path& path) {
-  if (extension_of(path) == ".json") return open_shards(path);
+inline WeightFile open_one_file(const std::filesystem::path& path,
+                                const std::shared_ptr<PtArchive::LastRecord>& last) {
   const auto file = open_bytes(path);
+  refuse_look_alike(file);
   // By content, since people also name these files .bin, .ckpt and .pth.tar.
   const auto start = file.text(0, std::min<std::uint64_t>(file.size, 9));
   const bool braced = start.size() == 9 && start.back() == '{';
   const bool safetensors =
       braced || (extension_of(path) == ".safetensors" && !start.starts_with("PK\3\4"));
-  return safetensors ? open_safetensors(file).tensors : open_pt(file);
+  return safetensors ? WeightFile{open_safetensors(file).tensors} : open_pt(file, last);
+}
+
+/// What an index such as `model.safetensors.index.json` lists: each shard with its keys.
+inline std::map<std::string, std::vector<std::string>> read_index(const Bytes& file) {
+  std::map<std::string, std::vector<std::string>> keys_by_shard;
+  bool has_map = false;
+  require(file.size <= largest_header, "it is past the limit of ", largest_header, " bytes");
+  JsonWalk::over(file.text(0, file.size),
+                 [&](const JsonWalk::Path& path, const nlohmann::json& value) {
+                   if (path[0] != "weight_map") return;
+                   if (path.size() == 1) has_map = value.is_object();
+                   if (path.size() != 2 || !has_map) return;
+                   const auto shard = value.is_string() ? value.get<std::string>() : "";
+                   const auto inside = std::filesystem::path(shard).lexically_normal();
+                   require(inside.has_filename() && inside.is_relative() && *inside.begin() != "..",
+                           "the shard of \"", path[1], "\" is not a file in the index's folder");
+                   keys_by_shard[shard].push_back(path[1]);
+                 });
+  require(has_map, "it has no weight_map");
+  return keys_by_shard;
+}
+
+inline WeightFile open_shards(const std::filesystem::path& path,
+                              const std::shared_ptr<PtArchive::LastRecord>& last) {
+  const auto file = open_bytes(path);
+  refuse_look_alike(file);
+  std::map<std::string, std::vector<std::string>> keys_by_shard;
+  try {
+    keys_by_shard = read_index(file);
+  } catch (const Failure& failure) {
+    fail(file.name, " is not an index of shards: ", failure.what());
+  }
+  WeightFile all;
+  for (const auto& [shard, keys] : keys_by_shard) {
+    std::map<std::string, Stored> held;
+    std::string problem;
+    try {
+      for (const auto& stored : open_one_file(path.parent_path() / shard, last).tensors)
+        held.emplace(stored.name, stored);
+    } catch (const Failure& failure) {
+      problem = failure.what();
+    }
+    for (const auto& key : keys) {
+      if (held.contains(key)) all.tensors.push_back(held.at(key));
+      else
+        all.tensors.push_back(unreadable(
+            key, problem.empty() ? c10::str("it lists \"", key, "\" in ", shard, ", which lacks it")
+                                 : problem));
+    }
+  }
+  return all;
+}
+
+/// The tensors of a weights file in any format, unread.
+inline WeightFile open_weights(const std::filesystem::path& path) {
+  const auto last = std::make_shared<PtArchive::LastRecord>();
+  return extension_of(path) == ".json" ? open_shards(path, last) : open_one_file(path, last);
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -58,25 +58,51 @@ void copy_weights(const From& from, const To& to) {
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// Leaves out the tensors of objects that have none of the model's keys, such as a `defaultdict` of
+/// metrics beside the weights. Where no weight is found at all, they stay, to be listed.
+inline void drop_other_objects(std::vector<Stored>& stored, const NamedTensors& weights) {
+  const std::map<std::string, torch::Tensor> wanted(weights.begin(), weights.end());
+  std::set<std::string> with_weights;
+  for (const auto& entry : stored) {
+    if (wanted.contains(entry.name)) with_weights.insert(entry.inside);
+  }
+  if (with_weights.empty() && !weights.empty()) return;
+  std::erase_if(stored, [&](const Stored& entry) {
+    return !entry.inside.empty() && !with_weights.contains(entry.inside);
+  });
+}
+
 TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
                                   const std::filesystem::path& path, const LoadOptions& options) {
   const auto skipped = [&](const std::string& key) {
     return std::ranges::any_of(options.skip,
                                [&](const auto& start) { return key.starts_with(start); });
   };
-  auto stored = open_weights(path);
+  auto weights = weights_of(module);
+  std::erase_if(weights, [&](const auto& weight) { return skipped(weight.first); });
+  auto [stored, modules] = open_weights(path);
   for (auto& entry : stored) {
     if (options.rename) entry.name = options.rename(entry.name);
   }
   std::erase_if(stored, [&](const Stored& entry) { return skipped(entry.name); });
+  drop_other_objects(stored, weights);
   std::set<std::string_view> keys;
   for (const auto& entry : stored) {
     require(keys.insert(entry.name).second, "load_weights: two keys of ", path.string(),
             " become \"", entry.name, '"');
+    try {
+      entry.check();
+    } catch (const Failure& failure) {
+      fail("cannot read ", path.string(), ": ", failure.what());
+    }
   }
-  auto weights = weights_of(module);
-  std::erase_if(weights, [&](const auto& weight) { return skipped(weight.first); });
-  match_weights(weights, stored, "load_weights: " + path.string() + " does not fit the model")
+  const auto advice =
+      modules.empty()
+          ? ""
+          : c10::str(". Its key \"", modules.front(),
+                     "\" holds a whole pickled module; in Python, save that module's state_dict()");
+  match_weights(weights, stored,
+                "load_weights: " + path.string() + " does not fit the model" + advice)
       .run();
 }
 
