@@ -2,6 +2,7 @@
 
 #include <torch/nn/module.h>
 
+#include <optional>
 #include <string>
 #include <torchloop/core/failure.hpp>
 #include <unordered_set>
@@ -73,9 +74,33 @@ inline torch::Tensor plain_gradient(const torch::Tensor& gradient) {
   return gradient.is_conj() || gradient.is_neg() ? gradient.resolve_conj().resolve_neg() : gradient;
 }
 
-/// Writes in place, so that members, optimizers and captured graphs still refer to the tensor.
+/// The first slice along each dimension in which `like` was expanded.
+inline torch::Tensor unexpanded(torch::Tensor tensor, const torch::Tensor& like) {
+  for (std::int64_t dimension = 0; dimension < like.dim(); ++dimension) {
+    if (like.stride(dimension) == 0 && like.size(dimension) > 1)
+      tensor = tensor.narrow(dimension, 0, 1);
+  }
+  return tensor;
+}
+
+/// Writes in place, so that members, optimizers and captured graphs still refer to the tensor. One
+/// that cannot hold the values, as it is sparse or was made by `expand`, gets new memory.
 inline void overwrite(const torch::Tensor& tensor, const torch::Tensor& values) {
-  tensor.detach().copy_(values.detach());
+  std::optional<c10::InferenceMode> as_it_was_made;
+  if (tensor.is_inference()) as_it_was_made.emplace();
+  if (tensor.layout() != torch::kStrided) {
+    tensor.set_data(values.detach()
+                        .to_dense()
+                        .to(tensor.device(), tensor.scalar_type())
+                        .to_sparse(tensor.layout()));
+    return;
+  }
+  const auto given = values.detach();
+  const auto own = unexpanded(tensor.detach(), tensor);
+  if (own.numel() == tensor.numel()) own.copy_(given);
+  else if (unexpanded(given, tensor).expand_as(given).equal(given))
+    own.copy_(unexpanded(given, tensor));
+  else tensor.set_data(at::empty(tensor.sizes(), tensor.options()).copy_(given));
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -155,7 +155,9 @@ class Collectives {
     communicator_->broadcast(flat.view(torch::kByte), root)();
     if (rank() == root) return;
     const auto parts = flat.split_with_sizes(lengths);
-    for (std::size_t i = 0; i < pack.size(); ++i) pack[i].copy_(parts[i].view(pack[i].sizes()));
+    for (std::size_t i = 0; i < pack.size(); ++i) {
+      unexpanded(pack[i], pack[i]).copy_(unexpanded(parts[i].view(pack[i].sizes()), pack[i]));
+    }
   }
 
   Place place_;
