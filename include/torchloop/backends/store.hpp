@@ -32,7 +32,7 @@ inline c10::intrusive_ptr<c10d::Store> open_store(const Place& place, const Join
   settings.multiTenant = true;
   // torchrun's store outlives a restart, and one process may join more than once.
   static std::atomic<int> joins;
-  const auto prefix = c10::str(
+  const auto prefix = text_of(
       "torchloop/", number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0), '/', joins++);
   return c10::make_intrusive<c10d::PrefixStore>(
       prefix, c10::make_intrusive<c10d::TCPStore>(address, settings));

@@ -9,7 +9,7 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 inline std::string as_duration(double seconds) {
-  std::ostringstream text;
+  auto text = plain_stream();
   const auto whole = static_cast<std::int64_t>(std::min(seconds, 1e15));
   if (seconds < 60) text << std::fixed << std::setprecision(seconds < 1 ? 2 : 1) << seconds << " s";
   else if (seconds < 3600) text << whole / 60 << " min " << whole % 60 << " s";
@@ -21,7 +21,7 @@ inline std::string as_duration(double seconds) {
 inline std::string metric_text(std::string name, double value) {
   std::ranges::replace_if(
       name, [](unsigned char letter) { return letter < ' ' || letter == 127; }, ' ');
-  std::ostringstream text;
+  auto text = plain_stream();
   text << "  " << name << ' ' << std::showpoint << std::setprecision(4) << value;
   return text.str();
 }

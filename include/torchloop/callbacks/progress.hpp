@@ -114,13 +114,14 @@ TORCHLOOP_INLINE std::optional<double> Progress::share_done(const Run& run) {
 
 TORCHLOOP_INLINE std::string Progress::heading(const Run& run) {
   const auto epochs = run.options().epochs;
-  return c10::str("epoch ", run.epochs() + (run.epoch_batches() > 0 ? 1 : 0),
-                  epochs ? c10::str('/', *epochs) : "");
+  return detail::text_of("epoch ", run.epochs() + (run.epoch_batches() > 0 ? 1 : 0),
+                         epochs ? detail::text_of('/', *epochs) : "");
 }
 
 TORCHLOOP_INLINE std::string Progress::rate(const Run& run) const {
   const auto samples = static_cast<double>(run.samples() - line_.samples);
-  return c10::str("  ", std::llround(samples / detail::seconds_since(line_.time)), " samples/s");
+  return detail::text_of("  ", std::llround(samples / detail::seconds_since(line_.time)),
+                         " samples/s");
 }
 
 TORCHLOOP_INLINE void Progress::draw(const Run& run) {
@@ -131,10 +132,10 @@ TORCHLOOP_INLINE void Progress::draw(const Run& run) {
     const auto full = static_cast<std::size_t>(std::min(*share, 1.) * width);
     const auto left =
         detail::seconds_since(fit_.time) * std::max(1 - *share, 0.) / (*share - fit_.share);
-    text += c10::str(" [", std::string(full, '='), std::string(width - full, ' '), "] ",
-                     detail::as_duration(left), " left");
+    text += detail::text_of(" [", std::string(full, '='), std::string(width - full, ' '), "] ",
+                            detail::as_duration(left), " left");
   } else {
-    text += c10::str("  batch ", run.epoch_batches());
+    text += detail::text_of("  batch ", run.epoch_batches());
   }
   text += rate(run);
   for (const auto& name : run.means().names()) {

@@ -51,8 +51,8 @@ class StopOnNonFinite : public Callback {
     if (check(run)) {
       run.abandon_save();
     } else if (!parameters_are_finite(run)) {
-      run.stop(
-          c10::str("StopOnNonFinite: the weights are not finite after update ", run.updates()));
+      run.stop(detail::text_of("StopOnNonFinite: the weights are not finite after update ",
+                               run.updates()));
       run.abandon_save();
     }
   }
@@ -61,8 +61,8 @@ class StopOnNonFinite : public Callback {
   bool check(Run& run) {
     if (first_bad_ == 0 && unread_.defined()) first_bad_ = unread_.item<std::int64_t>();
     if (first_bad_ == 0) return false;
-    run.stop(
-        c10::str("StopOnNonFinite: ", options_.metric, " is not finite at update ", first_bad_));
+    run.stop(detail::text_of("StopOnNonFinite: ", options_.metric, " is not finite at update ",
+                             first_bad_));
     return true;
   }
 

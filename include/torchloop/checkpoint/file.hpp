@@ -81,6 +81,28 @@ inline std::optional<std::int64_t> fit_of_checkpoint(const std::filesystem::path
   return fit;
 }
 
+/// Release 0.1 wrote the numbers in its keys as the global locale groups them, as in "name/1.000".
+inline State without_digit_groups(const State& state) {
+  State plain;
+  for (const auto& [key, tensor] : state.tensors()) {
+    auto mended = key;
+    for (const std::string_view before :
+         {"rank/", "/history/name/", "/means/", "/loose/#", "/state/#"}) {
+      const auto at = mended.find(before);
+      if (at == std::string::npos || (before == "rank/" && at > 0) || key.starts_with("model/") ||
+          key.find("/tracked/") < at || key.find("/callbacks/") < at)
+        continue;
+      const auto first = at + before.size();
+      auto number = mended.substr(first, mended.find('/', first) - first);
+      const auto length = number.size();
+      std::erase_if(number, [](char letter) { return letter < '0' || letter > '9'; });
+      if (number.size() > 3) mended.replace(first, length, number);
+    }
+    plain.set(mended, tensor);
+  }
+  return plain;
+}
+
 inline State read_checkpoint(const std::filesystem::path& path) {
   const auto bytes = open_bytes(path);
   refuse_look_alike(bytes);
@@ -98,7 +120,7 @@ inline State read_checkpoint(const std::filesystem::path& path) {
     }
     require(checksum_digits(crc) == expected, "its checksum does not match");
   } catch (const Failure& failure) {
-    throw Damaged(c10::str("checkpoint: cannot use ", bytes.name, ": ", failure.what()));
+    throw Damaged(text_of("checkpoint: cannot use ", bytes.name, ": ", failure.what()));
   }
   // After the checksum, so that a damaged digit does not pass for a newer version.
   const auto& written_as = file.metadata["torchloop"];
@@ -108,7 +130,7 @@ inline State read_checkpoint(const std::filesystem::path& path) {
   // A checkpoint that is not whole in this one file says what its reader must know.
   require(!file.metadata.contains("needs"), "checkpoint: ", bytes.name, " needs \"",
           file.metadata["needs"], "\", which this torchloop cannot read; use a newer torchloop");
-  return state;
+  return written_as == "1" ? without_digit_groups(state) : state;
 }
 
 }}}  // namespace torchloop::v1::detail

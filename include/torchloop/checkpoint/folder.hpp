@@ -66,7 +66,7 @@ class CheckpointFolder {
   std::filesystem::path path_for(std::int64_t updates) const {
     auto digits = std::to_string(updates);
     digits.insert(0, 8 - std::min<std::size_t>(digits.size(), 8), '0');
-    return path_ / c10::str(regular_prefix, digits, suffix);
+    return path_ / text_of(regular_prefix, digits, suffix);
   }
 
   /// Before `fit` writes to `path`, which an earlier fit may have ended with.
@@ -123,7 +123,7 @@ class CheckpointFolder {
 
   void keep_as_end(const Entry& entry) const {
     std::filesystem::rename(entry.path,
-                            path_ / c10::str(end_prefix, std::to_string(entry.fit + 1), suffix));
+                            path_ / text_of(end_prefix, std::to_string(entry.fit + 1), suffix));
   }
 
   std::vector<std::string> names() const {

@@ -24,7 +24,7 @@ inline NamedTensors named_parameters_of(const Updater& updater) {
   for (const auto& group : updater.optimizer->param_groups()) {
     for (const auto& parameter : group.params()) {
       const auto name = names.find(parameter.unsafeGetTensorImpl());
-      named.emplace_back(name == names.end() ? c10::str('#', loose++) : name->second, parameter);
+      named.emplace_back(name == names.end() ? text_of('#', loose++) : name->second, parameter);
     }
   }
   return named;
@@ -64,7 +64,7 @@ inline void save_optimizer(Updater& updater, State& state) {
 /// Checks a saved optimizer and moves its state to the device. The commit puts it in place.
 inline void load_optimizer(Updater& updater, const State& saved, Transaction& transaction) {
   auto& optimizer = *updater.optimizer;
-  const auto title = c10::str("checkpoint: optimizer \"", updater.name, "\" does not match");
+  const auto title = text_of("checkpoint: optimizer \"", updater.name, "\" does not match");
   require(saved.get<std::string>("class") == class_name(typeid(optimizer)), title, ": it was a ",
           saved.get<std::string>("class"), " and is now a ", class_name(typeid(optimizer)));
   const auto parameters = named_parameters_of(updater);

@@ -17,7 +17,7 @@ struct SavedModel final : Saveable {
   }
   void load(const SavedPart& saved, Transaction& transaction) override {
     const auto copies = match_weights(weights, as_if_stored(saved.shared.tensors()),
-                                      c10::str("checkpoint: model \"", name, "\" does not match"));
+                                      text_of("checkpoint: model \"", name, "\" does not match"));
     transaction.on_commit([copies] { copies.run(); });
   }
 

@@ -30,7 +30,7 @@ inline State take_snapshot(const Saveables& parts, const Collectives& collective
   });
   const auto ranks = collectives.all_gather(own);
   snapshot.set("ranks", ranks.size());
-  for (std::size_t i = 0; i < ranks.size(); ++i) snapshot.set(c10::str("rank/", i), ranks[i]);
+  for (std::size_t i = 0; i < ranks.size(); ++i) snapshot.set(text_of("rank/", i), ranks[i]);
   return snapshot;
 }
 
@@ -50,7 +50,7 @@ inline SavedPart saved_part(const State& snapshot, const std::string& key,
   const auto ranks = snapshot.get<std::int64_t>("ranks");
   require_positive("checkpoint", "the number of ranks", ranks);
   const auto of_rank = [&](std::int64_t rank) {
-    return snapshot.get<State>(c10::str("rank/", rank, '/', key));
+    return snapshot.get<State>(text_of("rank/", rank, '/', key));
   };
   SavedPart part{.shared = snapshot.get<State>(key),
                  .own = of_rank(collectives.rank() % ranks),

@@ -59,10 +59,7 @@ State saved_value(T& object) {
   } else if constexpr (std::same_as<T, torch::Generator>) {
     state.set("value", object.get_state());
   } else if constexpr (std::uniform_random_bit_generator<T>) {
-    std::ostringstream text;
-    text.imbue(std::locale::classic());
-    text << object;
-    state.set("value", text.str());
+    state.set("value", text_of(object));
   } else {
     state.set("value", object);
   }

@@ -3,6 +3,7 @@
 #include <c10/util/StringUtil.h>
 
 #include <stdexcept>
+#include <torchloop/core/text.hpp>
 
 namespace torchloop { inline namespace v1 {
 
@@ -16,7 +17,7 @@ namespace detail {
 
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  throw Failure(c10::str(parts...));
+  throw Failure(text_of(parts...));
 }
 
 template <class... Parts>

@@ -39,9 +39,9 @@ inline NamedTensors weights_of(const torch::nn::Module& module) {
 
 /// Equal for tied weights, whether they are one tensor or two views of the same memory.
 inline std::string identity_of(const torch::Tensor& tensor) {
-  if (!tensor.has_storage()) return c10::str(tensor.unsafeGetTensorImpl());
-  return c10::str(tensor.storage().unsafeGetStorageImpl(), ' ', tensor.storage_offset(),
-                  tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  if (!tensor.has_storage()) return text_of(tensor.unsafeGetTensorImpl());
+  return text_of(tensor.storage().unsafeGetStorageImpl(), ' ', tensor.storage_offset(),
+                 tensor.sizes(), tensor.strides(), tensor.scalar_type());
 }
 
 /// Each tied weight under its first name alone.

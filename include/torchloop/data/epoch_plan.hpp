@@ -87,9 +87,9 @@ TORCHLOOP_INLINE EpochPlan plan_epoch(std::int64_t samples, const LoaderOptions&
 
 TORCHLOOP_INLINE std::string describe_loader(std::int64_t samples, const LoaderOptions& options) {
   if (!options.shard) return {};
-  return c10::str("a Loader of ", samples, " samples with batch_size ", options.batch_size,
-                  ", shuffle ", options.shuffle, ", drop_last ", options.drop_last, " and seed ",
-                  options.seed);
+  return text_of("a Loader of ", samples, " samples with batch_size ", options.batch_size,
+                 ", shuffle ", options.shuffle, ", drop_last ", options.drop_last, " and seed ",
+                 options.seed);
 }
 
 }}}  // namespace torchloop::v1::detail

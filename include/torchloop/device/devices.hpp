@@ -47,7 +47,7 @@ inline std::string why_no_cuda() {
     return "libtorch_cuda is not loaded: this LibTorch is CPU-only, or the linker dropped it";
   }
   if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
-    return c10::str("CUDA sees no GPU with CUDA_VISIBLE_DEVICES=\"", visible, '"');
+    return text_of("CUDA sees no GPU with CUDA_VISIBLE_DEVICES=\"", visible, '"');
   }
   return "CUDA finds no GPU or no driver";
 }

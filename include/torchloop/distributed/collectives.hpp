@@ -114,7 +114,7 @@ class Collectives {
   void require_same_shape(const std::string& operation, const torch::Tensor& tensor) const {
     if (several()) {
       require_same(tensor.defined()
-                       ? c10::str("a ", operation, " of ", tensor.scalar_type(), tensor.sizes())
+                       ? text_of("a ", operation, " of ", tensor.scalar_type(), tensor.sizes())
                        : "an undefined tensor");
     }
     require(tensor.defined(), operation, ": the tensor is undefined");
@@ -128,7 +128,7 @@ class Collectives {
       work();
     } catch (const std::exception& caught) {
       error = std::current_exception();
-      message = c10::str("rank ", rank(), ": ", caught.what());
+      message = text_of("rank ", rank(), ": ", caught.what());
     }
     const auto messages = all_gather(message);
     if (error) std::rethrow_exception(error);

@@ -75,8 +75,8 @@ struct Replica {
   void require_same(const std::string& settings = "") const {
     std::string description;
     for (const auto& [name, tensor] : weights()) {
-      description += c10::str(name, ' ', tensor.scalar_type(), tensor.sizes(),
-                              tensor.requires_grad() ? "\n" : " without gradient\n");
+      description += text_of(name, ' ', tensor.scalar_type(), tensor.sizes(),
+                             tensor.requires_grad() ? "\n" : " without gradient\n");
     }
     collectives.require_same(description + settings);
   }

@@ -35,8 +35,8 @@ class EventFile {
     make_folder(folder);
     const auto time =
         std::to_string(std::chrono::duration_cast<std::chrono::microseconds>(now()).count());
-    return folder / c10::str("events.out.tfevents.", time.substr(0, time.size() - 6), '.',
-                             time.substr(time.size() - 6), '.', process_id());
+    return folder / text_of("events.out.tfevents.", time.substr(0, time.size() - 6), '.',
+                            time.substr(time.size() - 6), '.', process_id());
   }
 
   static std::string varint(std::uint64_t value) {

@@ -94,7 +94,7 @@ class StagedFile {
     make_folder(std::filesystem::absolute(path).parent_path());
     // Through a symbolic link, which a rename would replace.
     target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
-    partial_ = c10::str(target_.string(), '.', process_id(), partial_suffix);
+    partial_ = text_of(target_.string(), '.', process_id(), partial_suffix);
   }
 
   std::filesystem::path target_, partial_;

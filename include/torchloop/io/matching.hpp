@@ -36,8 +36,8 @@ inline std::string listed(std::string_view title, std::vector<std::string> items
   const auto count = items.size();
   if (count == 0) return "";
   items.resize(std::min(count, most));
-  return c10::str("\n  ", title, ": ", c10::Join(", ", items),
-                  count > most ? c10::str(", and ", count - most, " more") : "");
+  return text_of("\n  ", title, ": ", c10::Join(", ", items),
+                 count > most ? text_of(", and ", count - most, " more") : "");
 }
 
 /// A prefix such as "module." that turns at least half of `bare` into keys of `prefixed`.
@@ -92,16 +92,16 @@ inline Assignments match_weights(const NamedTensors& weights, const std::vector<
     const auto& tensor = found->second;
     const auto [source, first] = source_of.try_emplace(identity_of(tensor), &given);
     if (tensor.sizes() != given.shape) {
-      wrong.push_back(c10::str(given.name, " has shape ", c10::IntArrayRef(given.shape),
-                               " where the model has ", tensor.sizes()));
+      wrong.push_back(text_of(given.name, " has shape ", c10::IntArrayRef(given.shape),
+                              " where the model has ", tensor.sizes()));
     } else if (!converts(given.dtype, tensor.scalar_type())) {
       wrong.push_back(
-          c10::str(given.name, " is ", given.dtype, " where the model has ", tensor.scalar_type()));
+          text_of(given.name, " is ", given.dtype, " where the model has ", tensor.scalar_type()));
     } else if (first) {
       assignments.list.emplace_back(tensor, given.read);
     } else if (source->second->shape == given.shape && !same_values(*source->second, given)) {
-      wrong.push_back(c10::str(given.name, " differs from ", source->second->name,
-                               ", to which the model ties it"));
+      wrong.push_back(text_of(given.name, " differs from ", source->second->name,
+                              ", to which the model ties it"));
     }
   }
   for (const auto& [name, tensor] : weights) {

@@ -20,7 +20,7 @@ inline std::string pickled_entry(const std::string& name, const torch::Tensor& t
   };
   const auto integer = [](std::int64_t value) { return "\x8a\x08" + little_endian(value); };
   const auto global = [](std::string_view module, std::string_view member) {
-    return c10::str('c', module, '\n', member, '\n');
+    return text_of('c', module, '\n', member, '\n');
   };
   std::string shape;
   std::string strides;
@@ -34,11 +34,11 @@ inline std::string pickled_entry(const std::string& name, const torch::Tensor& t
   const auto& names = names_of(tensor.scalar_type());
   const bool typed = !names.storage.empty();
   const auto storage =
-      c10::str('(', text("storage"),
-               typed ? global("torch", names.storage) : global("torch.storage", "UntypedStorage"),
-               text(record), text("cpu"),
-               integer(tensor.numel() * (typed ? 1 : tensor.element_size())), "tQ");
-  return c10::str(
+      text_of('(', text("storage"),
+              typed ? global("torch", names.storage) : global("torch.storage", "UntypedStorage"),
+              text(record), text("cpu"),
+              integer(tensor.numel() * (typed ? 1 : tensor.element_size())), "tQ");
+  return text_of(
       text(name), global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3"), '(',
       storage, integer(0), '(', shape, "t(", strides, "t\x89", global("collections", "OrderedDict"),
       ")R", typed ? "" : global("torch", names.python), "tRs");
@@ -72,7 +72,7 @@ inline void write_pt(const NamedTensors& tensors, const File& file) {
   zip.writeRecord("byteorder", "little", 6);
   for (std::size_t i = 0; i < records.size() && !error; ++i) {
     const auto values = as_stored(records[i]);
-    zip.writeRecord(c10::str("data/", i), values.const_data_ptr(), values.nbytes());
+    zip.writeRecord(text_of("data/", i), values.const_data_ptr(), values.nbytes());
   }
   zip.writeEndOfFile();
   if (error) std::rethrow_exception(error);

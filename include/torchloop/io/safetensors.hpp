@@ -58,7 +58,7 @@ struct HeaderEntry {
         "the shape and the data_offsets of \"", name, "\" do not agree");
     if (!type)
       return {{ends[0], ends[1]},
-              unreadable(name, c10::str('"', name, "\" has the unknown dtype ", *dtype))};
+              unreadable(name, text_of('"', name, "\" has the unknown dtype ", *dtype))};
     const auto read = [file, sizes = *shape, element = *type,
                        start = data_start + static_cast<std::uint64_t>(ends[0])] {
       auto tensor = at::empty(sizes, element);
@@ -128,7 +128,7 @@ inline std::string safetensors_header(NamedTensors& tensors, const Metadata& met
                            [](const auto& named) { return named.second.element_size(); });
   std::string json = R"({"__metadata__":{"format":"pt")";
   for (const auto& [key, value] : metadata) {
-    json += c10::str(',', json_string(key), ':', json_string(value));
+    json += text_of(',', json_string(key), ':', json_string(value));
   }
   json += '}';
   std::int64_t end = 0;

@@ -72,7 +72,7 @@ inline WeightFile open_shards(const std::filesystem::path& path,
       if (held.contains(key)) all.tensors.push_back(held.at(key));
       else
         all.tensors.push_back(unreadable(
-            key, problem.empty() ? c10::str("it lists \"", key, "\" in ", shard, ", which lacks it")
+            key, problem.empty() ? text_of("it lists \"", key, "\" in ", shard, ", which lacks it")
                                  : problem));
     }
   }

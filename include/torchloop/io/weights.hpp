@@ -99,8 +99,8 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
   const auto advice =
       modules.empty()
           ? ""
-          : c10::str(". Its key \"", modules.front(),
-                     "\" holds a whole pickled module; in Python, save that module's state_dict()");
+          : text_of(". Its key \"", modules.front(),
+                    "\" holds a whole pickled module; in Python, save that module's state_dict()");
   match_weights(weights, stored,
                 "load_weights: " + path.string() + " does not fit the model" + advice)
       .run();

@@ -79,7 +79,7 @@ inline constexpr MeanAbsoluteError mae{};
 /// Like `accuracy`, for a class among the `k` highest scores. It is named "top5_accuracy".
 inline TopKAccuracy top_k(std::int64_t k) {
   detail::require_positive("top_k", "k", k);
-  return {c10::str("top", k, "_accuracy"), k};
+  return {detail::text_of("top", k, "_accuracy"), k};
 }
 
 /// Gives a metric `function(output, target)` the name under which `supervised` reports it, and

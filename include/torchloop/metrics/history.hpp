@@ -42,7 +42,7 @@ struct Records {
       values.push_back(record.value);
     }
     State state;
-    for (std::size_t i = 0; i < names.size(); ++i) state.set(c10::str("name/", i), names[i]);
+    for (std::size_t i = 0; i < names.size(); ++i) state.set(text_of("name/", i), names[i]);
     state.set("metric", metrics);
     state.set("epoch", epochs);
     state.set("updates", updates);
@@ -57,7 +57,7 @@ struct Records {
     const auto values = state.get<std::vector<double>>("value");
     Records records;
     for (std::size_t i = 0; i < metrics.size(); ++i) {
-      records.list.push_back({state.get<std::string>(c10::str("name/", metrics[i])), epochs.at(i),
+      records.list.push_back({state.get<std::string>(text_of("name/", metrics[i])), epochs.at(i),
                               updates.at(i), values.at(i)});
     }
     return records;

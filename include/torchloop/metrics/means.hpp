@@ -74,23 +74,23 @@ struct Tally {
   State saved() const {
     State state;
     for (std::size_t i = 0; i < entries.size(); ++i) {
-      state.set(c10::str(i, "/name"), entries[i].name);
-      state.set(c10::str(i, "/total"), entries[i].total.saved());
-      state.set(c10::str(i, "/weight"), entries[i].weight.saved());
-      if (entries[i].unit != 0) state.set(c10::str(i, "/unit"), entries[i].unit);
+      state.set(text_of(i, "/name"), entries[i].name);
+      state.set(text_of(i, "/total"), entries[i].total.saved());
+      state.set(text_of(i, "/weight"), entries[i].weight.saved());
+      if (entries[i].unit != 0) state.set(text_of(i, "/unit"), entries[i].unit);
     }
     return state;
   }
 
   void add_saved(const State& state) {
-    for (std::size_t i = 0; state.contains(c10::str(i)); ++i) {
-      auto& entry = find_or_add("", state.get<std::string>(c10::str(i, "/name")));
+    for (std::size_t i = 0; state.contains(text_of(i)); ++i) {
+      auto& entry = find_or_add("", state.get<std::string>(text_of(i, "/name")));
       const double unit =
-          state.contains(c10::str(i, "/unit")) ? state.get<double>(c10::str(i, "/unit")) : 0;
+          state.contains(text_of(i, "/unit")) ? state.get<double>(text_of(i, "/unit")) : 0;
       if (entry.unit == 0) entry.unit = unit;
       const double factor = unit == 0 ? 1 : unit / entry.unit;
-      entry.total.add_saved(state.get<State>(c10::str(i, "/total")), factor);
-      entry.weight.add_saved(state.get<State>(c10::str(i, "/weight")), factor);
+      entry.total.add_saved(state.get<State>(text_of(i, "/total")), factor);
+      entry.weight.add_saved(state.get<State>(text_of(i, "/weight")), factor);
     }
   }
 

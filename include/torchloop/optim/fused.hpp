@@ -163,7 +163,7 @@ TORCHLOOP_INLINE void FusedOptimizer::mark_changed() {
 TORCHLOOP_INLINE void FusedOptimizer::save(torch::serialize::OutputArchive& archive) const {
   std::size_t index = 0;
   for (const auto& parameter : detail::parameters_of(*this)) {
-    const auto key = c10::str("p", index++, "_");
+    const auto key = detail::text_of("p", index++, "_");
     const auto found = state_.find(parameter.unsafeGetTensorImpl());
     if (found == state_.end()) continue;
     for (const auto& [name, tensor] : detail::fields_of(*found->second).tensors) {
@@ -176,7 +176,7 @@ TORCHLOOP_INLINE void FusedOptimizer::load(torch::serialize::InputArchive& archi
   decltype(state_) loaded;
   std::size_t index = 0;
   for (const auto& parameter : detail::parameters_of(*this)) {
-    const auto key = c10::str("p", index++, "_");
+    const auto key = detail::text_of("p", index++, "_");
     auto state = std::make_unique<detail::FusedState>();
     for (const auto& [name, tensor] : detail::fields_of(*state).tensors) {
       if (!archive.try_read(key + name, *tensor, /*is_buffer=*/true)) continue;

@@ -96,7 +96,7 @@ class Updater {
 
   std::string description() {
     rates.apply(*optimizer, updates);
-    std::ostringstream text;
+    auto text = plain_stream();
     text.precision(15);
     const auto& object = *optimizer;
     text << "optimizer " << name << ": " << class_name(typeid(object)) << " at update " << updates

@@ -144,7 +144,7 @@ TORCHLOOP_INLINE ConfusionMatrix& Runtime::sum(ConfusionMatrix& matrix) const {
 
 TORCHLOOP_INLINE void Runtime::broadcast(const torch::Tensor& tensor, std::int64_t root) const {
   const auto& collectives = detail::outside_step(*state_, "broadcast");
-  collectives.require_same_shape(c10::str("broadcast from rank ", root), tensor);
+  collectives.require_same_shape(detail::text_of("broadcast from rank ", root), tensor);
   detail::require(root >= 0 && root < size(), "broadcast: root must be from 0 to ", size() - 1,
                   ", got ", root);
   collectives.broadcast({tensor}, root);

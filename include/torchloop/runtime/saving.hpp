@@ -33,7 +33,7 @@ inline State snapshot_of(RuntimeState& runtime) {
   auto parts = saveables_of(runtime);
   for (std::size_t number = 0; number < runtime.trainers.size(); ++number) {
     if (auto trainer = runtime.trainers[number].lock()) {
-      parts.emplace_back(c10::str("trainer/", number), trainer);
+      parts.emplace_back(text_of("trainer/", number), trainer);
     }
   }
   auto snapshot = take_snapshot(parts, runtime.collectives());
@@ -68,7 +68,7 @@ inline void require_parts(const RuntimeState& runtime, const State& snapshot, Ta
   const auto ranks = std::max<std::int64_t>(snapshot.get<std::int64_t>("ranks"), 1);
   compare("model", "model", models);
   compare("optimizer", "optimizer", optimizers);
-  compare("tracked object", c10::str("rank/", runtime.collectives().rank() % ranks, "/tracked"),
+  compare("tracked object", text_of("rank/", runtime.collectives().rank() % ranks, "/tracked"),
           tracked);
 }
 

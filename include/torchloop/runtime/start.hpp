@@ -47,15 +47,15 @@ inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options
 inline std::string describe(const RuntimeState& runtime) {
   const auto& replica = *runtime.replica;
   const auto threads = at::get_num_threads();
-  return c10::str(
+  return text_of(
       replica.device,
-      replica.device.is_cpu() ? c10::str(" with ", threads, threads == 1 ? " thread" : " threads")
+      replica.device.is_cpu() ? text_of(" with ", threads, threads == 1 ? " thread" : " threads")
                               : "",
       ", ", replica.precision,
       is_emulated(replica.device, replica.precision) ? " (emulated here, and much slower than fp32)"
                                                      : "",
       replica.collectives.several()
-          ? c10::str(", rank ", replica.collectives.rank(), " of ", replica.collectives.size())
+          ? text_of(", rank ", replica.collectives.rank(), " of ", replica.collectives.size())
           : "",
       ": ", runtime.why_this_device);
 }

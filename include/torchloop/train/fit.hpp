@@ -250,12 +250,12 @@ class Fit {
   /// What must be the same on all processes.
   std::string settings() const {
     const auto& options = fit_.options;
-    auto text = c10::str("epochs ", options.epochs.value_or(-1), ", updates ",
-                         options.updates.value_or(-1), " and accumulate ", options.accumulate,
-                         "\nvalidate_every_updates ", options.validate_every_updates,
-                         " and validation_batches ", options.validation_batches, "\nfor training ",
-                         fit_.train->description(), "\nfor validation ",
-                         fit_.valid != nullptr ? fit_.valid->description() : "nothing", '\n');
+    auto text = text_of("epochs ", options.epochs.value_or(-1), ", updates ",
+                        options.updates.value_or(-1), " and accumulate ", options.accumulate,
+                        "\nvalidate_every_updates ", options.validate_every_updates,
+                        " and validation_batches ", options.validation_batches, "\nfor training ",
+                        fit_.train->description(), "\nfor validation ",
+                        fit_.valid != nullptr ? fit_.valid->description() : "nothing", '\n');
     for (const auto& optimizer : trainer_->runtime_state().optimizers) {
       text += optimizer->description();
     }

@@ -12,10 +12,10 @@ namespace torchloop { inline namespace v1 { namespace detail {
 inline std::string describe_call(const TrainerState& trainer, const FitOptions& options,
                                  bool validates) {
   auto text =
-      c10::str(trainer.number, ' ', options.epochs.value_or(-1), ' ', options.updates.value_or(-1),
-               ' ', options.accumulate, ' ', options.micro_batch, ' ',
-               options.validate_every_updates, ' ', options.validation_batches, ' ', validates, ' ',
-               trainer.runtime_state().optimizers.size(), ' ');
+      text_of(trainer.number, ' ', options.epochs.value_or(-1), ' ', options.updates.value_or(-1),
+              ' ', options.accumulate, ' ', options.micro_batch, ' ',
+              options.validate_every_updates, ' ', options.validation_batches, ' ', validates, ' ',
+              trainer.runtime_state().optimizers.size(), ' ');
   for (const auto& parameter : trainer.replica().parameters()) {
     text += parameter.second.requires_grad() ? '1' : '0';
   }

@@ -43,7 +43,7 @@ inline std::string as_memory(std::int64_t bytes) {
   auto amount = static_cast<double>(bytes);
   std::size_t unit = 0;
   for (; amount >= 1000 && unit + 1 < units.size(); ++unit) amount /= 1000;
-  std::ostringstream text;
+  auto text = plain_stream();
   text << std::fixed << std::setprecision(unit == 0 ? 0 : 1) << amount << ' ' << units[unit];
   return text.str();
 }
@@ -91,7 +91,7 @@ TORCHLOOP_INLINE std::string summary_of(const torch::nn::Module& module) {
       widths[i] = std::max(widths[i], static_cast<int>(row[i].size()));
     }
   }
-  std::ostringstream text;
+  auto text = plain_stream();
   for (const auto& row : table) {
     for (std::size_t i = 0; i < row.size(); ++i) {
       text << (i < 2 ? std::left : std::right) << std::setw(widths[i]) << row[i]
