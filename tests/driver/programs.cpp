@@ -178,17 +178,19 @@ class Program {
   }
 
  private:
+  const tl::Optimizer& opt() const { return optimizers_.back(); }
+
   void change_things(std::int64_t fit) {
     const auto best = folder_ / "best.safetensors";
-    rolled_back_ =
-        dice_.one_in(5) && watched_best_ && optimizers_ == optimizers_at_best_ && !added_model_;
+    rolled_back_ = dice_.one_in(5) && watched_best_ && optimizers_.size() == optimizers_at_best_ &&
+                   !added_model_;
     if (rolled_back_ && fs::exists(best)) rt_.load(best);
     if (dice_.one_in(3) && average_ != nullptr) average_->apply();
     if (dice_.one_in(2)) net_->parameters()[0].requires_grad_(dice_.one_in(2));
     if (dice_.one_in(2)) net_->parameters().back().detach().add_(0.1 * torch::randn({3}));
-    if (dice_.one_in(3)) opt_->scale_lr(0.5);
-    if (dice_.one_in(3)) (*opt_)->param_groups()[0].options().set_lr(0.02);
-    if (dice_.one_in(4)) opt_->schedule(tl::cosine({.updates = 40}));
+    if (dice_.one_in(3)) opt().scale_lr(0.5);
+    if (dice_.one_in(3)) opt()->param_groups()[0].options().set_lr(0.02);
+    if (dice_.one_in(4)) opt().schedule(tl::cosine({.updates = 40}));
     if (dice_.one_in(5)) {
       teacher_ = rt_.model(c10::str("teacher", fit), layers());
       tl::copy_weights(net_, *teacher_);
@@ -199,11 +201,11 @@ class Program {
 
   void new_optimizer(std::int64_t fit) {
     const auto name = c10::str("opt", fit);
-    opt_ = dice_.one_in(2) ? rt_.optimizer<tl::AdamW>(name, net_, {.lr = 0.05})
-                           : rt_.optimizer<torch::optim::SGD>(
-                                 name, net_, torch::optim::SGDOptions(0.1).momentum(0.9));
-    if (dice_.one_in(2)) opt_->schedule(tl::warmup(3, tl::linear({.updates = 60})));
-    ++optimizers_;
+    optimizers_.push_back(dice_.one_in(2)
+                              ? rt_.optimizer<tl::AdamW>(name, net_, {.lr = 0.05})
+                              : rt_.optimizer<torch::optim::SGD>(
+                                    name, net_, torch::optim::SGDOptions(0.1).momentum(0.9)));
+    if (dice_.one_in(2)) opt().schedule(tl::warmup(3, tl::linear({.updates = 60})));
   }
 
   void new_trainer(std::int64_t fit, bool validates) {
@@ -213,13 +215,13 @@ class Program {
       const auto scores = net_(batch.input + 0.01 * torch::rand({4}));
       auto loss = tl::cross_entropy(scores, batch.target);
       if (teacher_) loss = loss + 0.1 * tl::mse(scores, (*teacher_)(batch.input).detach());
-      step.minimize(*opt_, loss);
+      step.minimize(opt(), loss);
       step.mean("loss", loss);
     });
     if (fit == 0 || dice_.one_in(2)) folder_ = out_ / c10::str("checkpoints-", fit);
     const std::string metric = validates && !dice_.one_in(4) ? "valid/loss" : "train/loss";
     watched_best_ = dice_.one_in(2);
-    optimizers_at_best_ = optimizers_;
+    optimizers_at_best_ = optimizers_.size();
     added_model_ = false;
     average_ = nullptr;
 
@@ -246,10 +248,10 @@ class Program {
                               .min_delta = 0.02,
                               .restore_best = !dice_.one_in(4)}));
     add(2, tl::ReduceOnPlateau(
-               *opt_, {.metric = metric, .patience = 1, .min_delta = 0.05, .factor = 0.5}));
+               opt(), {.metric = metric, .patience = 1, .min_delta = 0.05, .factor = 0.5}));
     add(2, tl::WeightAverage({.decay = 0.7}));
     add(5, tl::WeightAverage({.decay = 0.3}));
-    add(3, tl::GradientNorm(*opt_));
+    add(3, tl::GradientNorm(opt()));
     add(3, tl::StopOnNonFinite());
     add(3, Meddler(nn::Sequential(net_.ptr()), dice_));
     add(3, Reporter());
@@ -284,7 +286,7 @@ class Program {
     if (kind == 2) return fit(batches);
     if (kind == 3) return fit(tl::Loader(Jittered{train_}, shuffled));
     for (trainer.begin(3, options); !trainer.finished();) {
-      trainer.step(batches.at(static_cast<std::size_t>(opt_->updates()) % batches.size()));
+      trainer.step(batches.at(static_cast<std::size_t>(opt().updates()) % batches.size()));
     }
     return trainer.end();
   }
@@ -301,11 +303,12 @@ class Program {
   tl::Runtime rt_{{.device = "cpu", .seed = 0}};
   tl::Model<nn::SequentialImpl> net_ = rt_.model("net", layers());
   std::optional<tl::Model<nn::SequentialImpl>> teacher_;
-  std::optional<tl::Optimizer> opt_;
+  std::vector<tl::Optimizer> optimizers_;
   std::shared_ptr<tl::WeightAverage> average_;
   std::vector<tl::Trainer<>> trainers_;
   tl::Batch train_, valid_;
-  std::int64_t epochs_ = 0, updates_ = 0, optimizers_ = 0, optimizers_at_best_ = 0;
+  std::int64_t epochs_ = 0, updates_ = 0;
+  std::size_t optimizers_at_best_ = 0;
   bool watched_best_ = false, added_model_ = false, rolled_back_ = false;
 };
 

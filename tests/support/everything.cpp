@@ -43,6 +43,7 @@ void unit_without_backends() { try_backends("without: "); }
 int main() try {
   unit_without_backends();
   try_backends("with: ");
+  return 0;
 } catch (...) {
   return 1;
 }

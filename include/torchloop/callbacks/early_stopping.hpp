@@ -35,9 +35,7 @@ class EarlyStopping : public MetricWatcher {
   }
 
   /// The best value so far; NaN before the first.
-  double best() const {
-    return provisional_best_ ? provisional_best_->value : MetricWatcher::best();
-  }
+  double best() const { return provisional_best_ ? provisional_best_->value : best_value(); }
 
   void on_fit_begin(Run& run) override {
     MetricWatcher::on_fit_begin(run);
@@ -83,7 +81,7 @@ class EarlyStopping : public MetricWatcher {
   }
 
   void on_provisional_value(Run& run, bool improved) override {
-    const auto value = improved ? run.history().last(options_.metric) : MetricWatcher::best();
+    const auto value = improved ? run.history().last(options_.metric) : best_value();
     provisional_best_ = {value, improved ? weights_to_restore(run) : weights_};
   }
 

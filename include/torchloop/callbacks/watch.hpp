@@ -27,13 +27,13 @@ class MetricWatcher : public Callback {
 
   /// Gets each new value's verdict. NaN is never an improvement.
   virtual void on_value(Run& run, bool improved) = 0;
-  /// Gets the verdict on a provisional value, which changes neither `best` nor `waited`. What it
-  /// does should not outlast this `fit`.
+  /// Gets the verdict on a provisional value, which changes neither `best_value` nor `waited`. What
+  /// it does should not outlast this `fit`.
   virtual void on_provisional_value(Run&, bool /*improved*/) {}
 
   /// The best value so far; NaN before the first. The watch starts afresh when the metric, its goal
   /// or the validation data changes.
-  double best() const { return best_; }
+  double best_value() const { return best_; }
   /// The values in a row that were no better than the best.
   std::int64_t waited() const { return waited_; }
   /// Sets `waited` back to 0.
