@@ -73,6 +73,12 @@ class File {
   File(std::filesystem::path path, int flags)
       : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
     check(descriptor_ >= 0, "open");
+    // The number of a standard stream that is closed: what the program prints would land here.
+    if (descriptor_ > STDERR_FILENO) return;
+    const int standard =
+        std::exchange(descriptor_, ::fcntl(descriptor_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+    ::close(standard);
+    check(descriptor_ >= 0, "open");
   }
 
   void check(bool succeeded, const char* verb) const {
