@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -35,6 +36,9 @@ class File {
     return {path, O_WRONLY | O_CREAT | O_APPEND};
   }
 
+  /// One that exists, for its lock. NFS locks only a file that is open for writing.
+  static File to_lock(const std::filesystem::path& path) { return {path, O_WRONLY | O_NONBLOCK}; }
+
   File(File&& other) noexcept
       : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
   ~File() {
@@ -62,9 +66,12 @@ class File {
 
   void sync() const { check(::fsync(descriptor_) == 0, "sync"); }
 
+  /// Like `try_lock`, but also false where the file system has no locks.
+  bool lock_if_possible() const { return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0; }
+
   /// False where another holds the lock. It ends with this object, or with the process.
   bool try_lock() const {
-    const bool locked = ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0;
+    const bool locked = lock_if_possible();
     check(locked || errno == EWOULDBLOCK, "lock");
     return locked;
   }
@@ -97,6 +104,9 @@ class File {
 };
 
 inline int process_id() { return ::getpid(); }
+
+/// On this machine.
+inline bool process_exists(int id) { return ::kill(id, 0) == 0 || errno != ESRCH; }
 
 #ifdef __x86_64__
 /// Takes all whole eight-byte words off `bytes`, with the CRC-32C instruction of SSE 4.2.

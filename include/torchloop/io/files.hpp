@@ -1,11 +1,13 @@
 #pragma once
 
 #include <bit>
+#include <charconv>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <torchloop/core/platform.hpp>
@@ -60,6 +62,27 @@ inline void make_folder(const std::filesystem::path& folder) {
   require(!error, "cannot create the folder ", folder.string(), ": ", error.message());
 }
 
+/// Removes the files "TARGET.PROCESS.partial" that killed writers have left. A writer on another
+/// machine has no process here, and is known by its lock.
+inline void remove_dead_partials(const std::filesystem::path& target) {
+  const auto start = target.filename().string() + '.';
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(target.parent_path(), ignored)) {
+    const auto name = entry.path().filename().string();
+    if (!name.starts_with(start)) continue;
+    int writer = 0;
+    const auto* end =
+        std::from_chars(name.data() + start.size(), name.data() + name.size(), writer).ptr;
+    if (end != partial_suffix || writer <= 0 || process_exists(writer)) continue;
+    try {
+      if (File::to_lock(entry.path()).lock_if_possible())
+        std::filesystem::remove(entry.path(), ignored);
+    } catch (const Failure&) {
+      continue;  // it is gone, or another user's
+    }
+  }
+}
+
 /// A file that is written beside its final name, and takes that name only at `commit`. So the name
 /// holds either all that it held before or all that was written, whatever happens.
 class StagedFile {
@@ -67,7 +90,8 @@ class StagedFile {
   /// Has `write` fill the file, and syncs it.
   StagedFile(const std::filesystem::path& path, const std::function<void(const File&)>& write)
       : StagedFile(path) {
-    const auto file = File::to_write(partial_);
+    const auto& file = file_.emplace(File::to_write(partial_));
+    file.lock_if_possible();
     write(file);
     file.sync();
   }
@@ -95,9 +119,12 @@ class StagedFile {
     // Through a symbolic link, which a rename would replace.
     target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
     partial_ = text_of(target_.string(), '.', process_id(), partial_suffix);
+    remove_dead_partials(target_);
   }
 
   std::filesystem::path target_, partial_;
+  /// Open until the end, since its lock shows that the writer lives.
+  std::optional<File> file_;
 };
 
 inline void write_atomically(const std::filesystem::path& path,
