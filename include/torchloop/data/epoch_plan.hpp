@@ -76,7 +76,7 @@ TORCHLOOP_INLINE EpochPlan plan_epoch(std::int64_t samples, const LoaderOptions&
           "Loader: the epoch is empty, because drop_last leaves out all ", samples,
           " samples, which are fewer than batch_size ", options.batch_size);
   EpochOrder order{.seed = derive_seed(options.seed, from.epoch)};
-  if (options.shuffle) order.shuffled = shuffled_order(samples, order.seed);
+  if (options.shuffle) order.shuffle(samples);
   return {.order = order,
           .samples = samples,
           .first = from.samples,

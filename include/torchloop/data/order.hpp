@@ -2,6 +2,7 @@
 
 #include <torch/types.h>
 
+#include <bit>
 #include <cstdint>
 #include <numeric>
 #include <random>
@@ -23,14 +24,49 @@ inline torch::Tensor shuffled_order(std::int64_t size, std::uint64_t seed) {
   return order;
 }
 
+/// Up to so many samples a shuffled order is a table, of 4 GB at most.
+inline constexpr std::int64_t largest_order_table = std::int64_t{1} << 29;
+
+/// Where a permutation of `size` numbers takes `position`, with no table: a Feistel network
+/// permutes the next power of four, and runs again for as long as the result is too large.
+inline std::int64_t computed_order(std::int64_t position, std::int64_t size, std::uint64_t seed) {
+  const auto limit = static_cast<std::uint64_t>(size);
+  const auto half = (static_cast<unsigned>(std::bit_width(limit - 1)) + 1) / 2;
+  const auto mask = (std::uint64_t{1} << half) - 1;
+  for (auto index = static_cast<std::uint64_t>(position);;) {
+    for (std::uint64_t round = 0; round < 6; ++round) {
+      const auto low = index & mask;
+      index = low << half |
+              ((index >> half ^ derive_seed(seed + round, static_cast<std::int64_t>(low))) & mask);
+    }
+    if (index < limit) return static_cast<std::int64_t>(index);
+  }
+}
+
 /// The samples of one epoch, in the order in which they come.
 struct EpochOrder {
-  std::uint64_t seed = 0;
-  torch::Tensor shuffled{};  // undefined where the order is the source's own
+  void shuffle(std::int64_t size) {
+    if (size <= largest_order_table) table = shuffled_order(size, seed);
+    else computed_size = size;
+  }
 
   std::int64_t operator[](std::int64_t position) const {
-    return shuffled.defined() ? shuffled.data_ptr<std::int64_t>()[position] : position;
+    if (table.defined()) return table.data_ptr<std::int64_t>()[position];
+    return computed_size > 0 ? computed_order(position, computed_size, seed) : position;
   }
+
+  /// So many samples' indices, from the position `first` on.
+  torch::Tensor indices(std::int64_t first, std::int64_t count) const {
+    auto list = at::empty({count}, torch::kLong);
+    auto* index = list.data_ptr<std::int64_t>();
+    for (std::int64_t i = 0; i < count; ++i) index[i] = (*this)[first + i];
+    return list;
+  }
+
+  std::uint64_t seed = 0;
+  /// A shuffled order has one of these two.
+  torch::Tensor table{};
+  std::int64_t computed_size = 0;
 };
 
 }}}  // namespace torchloop::v1::detail

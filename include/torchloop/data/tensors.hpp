@@ -56,24 +56,28 @@ namespace detail {
 /// Reads whole batches of a `TensorSource`: one gather a tensor, or a slice when unshuffled.
 template <class B>
 struct TensorRows {
-  TensorRows(const TensorSource<B>& source, const EpochOrder& order) : data(source.data_) {
-    if (!order.shuffled.defined()) return;
+  TensorRows(const TensorSource<B>& source, EpochOrder given)
+      : data(source.data_), order(std::move(given)) {
+    if (!order.table.defined()) return;
     for_each_tensor(data, [&](const torch::Tensor& tensor) {
       // The order goes to each device once an epoch, and not once a batch.
       const bool reuse = !orders.empty() && orders.back().device() == tensor.device();
-      orders.push_back(reuse ? orders.back() : order.shuffled.to(tensor.device()));
+      orders.push_back(reuse ? orders.back() : order.table.to(tensor.device()));
     });
   }
 
   B operator()(std::int64_t first, std::int64_t count) const {
     std::size_t column = 0;
+    const auto computed = order.computed_size > 0 ? order.indices(first, count) : torch::Tensor();
     return map_tensors(data, [&](const torch::Tensor& tensor) {
+      if (computed.defined()) return tensor.index_select(0, computed.to(tensor.device()));
       if (orders.empty()) return tensor.narrow(0, first, count);
       return tensor.index_select(0, orders[column++].narrow(0, first, count));
     });
   }
 
   B data;
+  EpochOrder order;
   std::vector<torch::Tensor> orders;
 };
 
