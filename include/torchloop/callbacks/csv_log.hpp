@@ -20,10 +20,13 @@ class CsvLog : public Callback {
   void on_epoch_end(Run& run) override { write(run); }
   void after_epoch(Run& run) override { write(run); }
   void on_fit_end(Run& run) override { write(run); }
+  void load(const State&) override { columns_.clear(); }
 
  private:
   static bool same_row(const Record& a, const Record& b);
   static std::string quoted(const std::string& text);
+  /// Whether the file still mirrors the history up to its last row, as after an earlier fit.
+  bool goes_on(const History& history) const;
   void write(const Run& run);
   std::string rows(std::span<const Record> records) const;
 
@@ -32,6 +35,8 @@ class CsvLog : public Callback {
   /// The file's last row, which may still gain values: its first record, and its text.
   std::size_t last_row_ = 0;
   std::string last_text_;
+  Record before_last_row_;
+  std::uintmax_t bytes_ = 0;
 };
 
 }}  // namespace torchloop::v1
@@ -45,14 +50,22 @@ class CsvLog : public Callback {
 namespace torchloop { inline namespace v1 {
 
 TORCHLOOP_INLINE void CsvLog::on_fit_begin(Run& run) {
-  last_row_ = 0;
-  columns_.clear();
+  if (run.runtime().rank() != 0) return;
   // So that a bad path fails now, and not after an epoch.
-  if (run.runtime().rank() == 0) {
-    detail::make_folder(std::filesystem::absolute(path_).parent_path());
-    detail::File::to_append(path_);
+  detail::make_folder(std::filesystem::absolute(path_).parent_path());
+  detail::File::to_append(path_);
+  if (!goes_on(run.history())) {
+    last_row_ = 0;
+    columns_.clear();
   }
   write(run);
+}
+
+TORCHLOOP_INLINE bool CsvLog::goes_on(const History& history) const {
+  const auto& records = history.records();
+  return last_row_ > 0 && last_row_ <= records.size() &&
+         records[last_row_ - 1] == before_last_row_ &&
+         std::filesystem::file_size(path_) == bytes_ && history.names() == columns_;
 }
 
 TORCHLOOP_INLINE bool CsvLog::same_row(const Record& a, const Record& b) {
@@ -72,7 +85,8 @@ TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
   const auto has_column = [&](const Record& record) {
     return std::ranges::count(columns_, record.name) > 0;
   };
-  if (last_row_ < records.size() && std::ranges::all_of(records.subspan(last_row_), has_column)) {
+  if (!columns_.empty() && last_row_ <= records.size() &&
+      std::ranges::all_of(records.subspan(last_row_), has_column)) {
     const auto text = rows(records.subspan(last_row_));
     const auto kept = text.starts_with(last_text_) ? last_text_.size() : 0;
     if (kept == 0) {
@@ -91,6 +105,8 @@ TORCHLOOP_INLINE void CsvLog::write(const Run& run) {
   last_row_ = records.size() - 1;
   while (last_row_ > 0 && same_row(records[last_row_ - 1], records.back())) --last_row_;
   last_text_ = rows(records.subspan(last_row_));
+  if (last_row_ > 0) before_last_row_ = records[last_row_ - 1];
+  bytes_ = std::filesystem::file_size(path_);
 }
 
 TORCHLOOP_INLINE std::string CsvLog::rows(std::span<const Record> records) const {
