@@ -139,9 +139,10 @@ TEST_CASE("a header that contradicts itself or its file is refused") {
   };
   refused(std::string(8, '\xff'), "past the limit");
   refused(safetensors("{", 0), "damaged");
-  refused(safetensors(std::string(1'000'000, '['), 0), "nested too deeply");
+  refused(safetensors(R"({"__metadata__":)" + std::string(1'000'000, '['), 0), "nested too deeply");
   refused(safetensors(R"({"a":1})", 0), "no dtype");
-  refused(safetensors(R"({"a":{"dtype":"F3"}})", 0), "unknown dtype F3");
+  refused(safetensors(R"({"a":{"dtype":"F3","shape":[],"data_offsets":[0,0]}})", 0),
+          "unknown dtype F3");
   refused(safetensors('{' + entry("a", "[-1]", "[0,4]") + '}', 4), "bad number");
   refused(safetensors('{' + entry("a", "[2]", "[0,4]") + '}', 4), "do not agree");
   refused(safetensors('{' + entry("a", "[4611686018427387904,4]", "[0,0]") + '}', 0),

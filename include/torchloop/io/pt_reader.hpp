@@ -45,8 +45,9 @@ class PtArchive {
   torch::Tensor read(const std::string& name) {
     if (last_->archive == this && last_->name == name) return last_->bytes;
     *last_ = {};
-    auto bytes = at::empty({static_cast<std::int64_t>(size_of(name))}, torch::kByte);
+    torch::Tensor bytes;
     try {
+      bytes = at::empty({static_cast<std::int64_t>(size_of(name))}, torch::kByte);
       if (bytes.numel() > 0) zip_.getRecord(name, bytes.data_ptr(), bytes.nbytes());
     } catch (const c10::Error& error) {
       fail(damage_of_zip(error));
