@@ -176,9 +176,13 @@ TEST_CASE("Profile puts the time where it was spent") {
   const auto& timings = trainer.add(tl::Profile()).timings();
   const auto slow =
       std::views::iota(0, 2) | std::views::transform([&](int) { return nap(15), filled(1, 1); });
+  const auto start = std::chrono::steady_clock::now();
   CHECK_THAT(printed_by([&] { trainer.fit(slow, Batches{filled(1, 1)}); }),
              ContainsSubstring("waiting for data"));
-  // Lower bounds only, which hold on any machine.
+  const std::chrono::duration<double> whole = std::chrono::steady_clock::now() - start;
+  // These bounds hold on any machine: no moment counts twice, and a nap is never short.
+  CHECK(timings.data + timings.step + timings.update + timings.validation + timings.callbacks <=
+        whole.count());
   CHECK(timings.data >= 0.03);
   CHECK(timings.step >= 0.02);
   CHECK(timings.update > 0);

@@ -1,3 +1,5 @@
+#include <torch/library.h>
+
 #include <random>
 #include <torchloop/cpu/caching_allocator.hpp>
 #include <torchloop/cpu/dispatch.hpp>
@@ -29,7 +31,63 @@ TEST_CASE("the CPU cache reuses blocks, and stays under its limit when all shape
 
 void tune_every_kernel() {
   tl::tune_cpu_kernels();
-  tl::detail::blas_has_slow_paths = true;
+  tl::detail::blas_has_slow_paths = tl::detail::cpu_has_avx512() = true;
+}
+
+/// The shape of the first argument that LibTorch's own kernel got, if `work` reached it.
+std::string stock_kernel_got(const char* operation, const std::function<void()>& work) {
+  const Warnings of_overriding;
+  torch::Library trap(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  constexpr auto refuse = +[](const c10::OperatorHandle&, torch::jit::Stack* stack) {
+    throw std::domain_error(c10::str(stack->front().toTensor().sizes()));
+  };
+  trap.impl(operation, torch::CppFunction::makeFromBoxedFunction<refuse>());
+  try {
+    work();
+  } catch (const std::domain_error& reached) {
+    return reached.what();
+  }
+  return "nothing";
+}
+
+TEST_CASE("each tuned kernel takes its shapes away from LibTorch's, and leaves the others",
+          "[.][tunes]") {
+  tune_every_kernel();
+  const auto product = [](std::int64_t height, std::int64_t inner, std::int64_t width) {
+    const auto left = torch::ones({height, inner}), right = torch::ones({inner, width});
+    return std::pair{stock_kernel_got("mm", [&] { left.mm(right); }),
+                     stock_kernel_got("addmm", [&] { right[0].addmm(left, right); })};
+  };
+  for (const auto& [height, inner, width] :
+       {std::array{8, 4, 5}, {131'072, 2, 1}, {1, 600, 600}, {256, 784, 512}}) {
+    CAPTURE(height);
+    CHECK(product(height, inner, width) ==
+          std::pair<std::string, std::string>{"nothing", "nothing"});
+  }
+  CHECK(product(257, 784, 512) == std::pair<std::string, std::string>{"[257, 784]", "[512]"});
+  for (const auto& [height, got] : {std::pair{8, "nothing"}, {9000, "[9000, 2]"}}) {
+    const auto values = torch::ones({height, 2});
+    CHECK(stock_kernel_got("mse_loss", [&] { torch::mse_loss(values, values); }) == got);
+    CHECK(stock_kernel_got("sum.dim_IntList", [&] { values.sum(0, /*keepdim=*/true); }) == got);
+  }
+  const auto heads = torch::ones({1, 1, 256, 8}).requires_grad_();
+  const auto attend = [&] {
+    torch::scaled_dot_product_attention(heads, heads, heads).sum().backward();
+  };
+  CHECK(stock_kernel_got("_scaled_dot_product_flash_attention_for_cpu", attend) ==
+        "[1, 1, 256, 16]");
+  CHECK(stock_kernel_got("_scaled_dot_product_flash_attention_for_cpu_backward", attend) ==
+        "[1, 1, 256, 16]");
+}
+
+TEST_CASE("tuned products of ever new shapes take little memory", "[.][tunes]") {
+  tune_every_kernel();
+  const double before = resident_megabytes();
+  for (std::int64_t height = 1024; height < 1624; ++height) {
+    const auto input = torch::ones({height, 128});
+    input.t().mm(input.mm(torch::ones({128, 128})));
+  }
+  CHECK(resident_megabytes() - before < 100);
 }
 
 // Hidden from a run of all tests, since it cannot be undone; CTest runs each file by itself.
@@ -48,9 +106,9 @@ TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tun
           .requires_grad_();
     };
     const bool small = seed % 3 != 0;
-    const auto height = seed % 4 == 0 ? 1 : small ? length(20) : 200 + length(500);
-    const auto inner = small ? length(12) : 400 + length(500),
-               width = small ? length(12) : 200 + length(500);
+    const auto height = seed % 4 == 0 ? 1 : small ? length(20) : 16 * (12 + length(30));
+    const auto inner = small ? length(12) : 16 * (25 + length(30)),
+               width = small ? length(12) : 16 * (12 + length(30));
     const Tensors given{
         seed % 5 == 0 ? matrix(height, width) : torch::randn({width}).requires_grad_(),
         matrix(height, inner), matrix(inner, width)};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/Version.h>
 #include <torch/types.h>
 
 #include <torchloop/core/platform.hpp>
@@ -26,6 +27,12 @@ bool tunable(c10::DispatchKeySet keys, const Tensors&... tensors) {
 /// MKL takes slow paths on AMD's processors; on Intel's, going round it mostly loses. A variable,
 /// so that tests reach both sides on any machine.
 inline bool blas_has_slow_paths = cpu_is_amd();
+
+/// By reference, for the same reason.
+inline bool& cpu_has_avx512() {
+  static bool has = at::get_cpu_capability() == "AVX512";
+  return has;
+}
 
 /// Up to so many multiplications, setting one of LibTorch's kernels up takes longer than the work.
 inline constexpr std::int64_t small_work = 2048;

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Version.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <torchloop/cpu/dispatch.hpp>
 
@@ -28,6 +28,13 @@ class CpuProducts {
   }
 
  private:
+  /// oneDNN keeps about a megabyte of code for each of its last 1,024 shapes. Lengths that differ
+  /// from batch to batch, such as counts of tokens, are seldom a small number times a power of two.
+  static bool is_round(std::int64_t length) {
+    const auto bits = static_cast<std::uint64_t>(length);
+    return bits >> static_cast<unsigned>(std::countr_zero(bits)) < 64;
+  }
+
   /// Undefined where BLAS is to do it.
   static at::Tensor product(c10::DispatchKeySet keys, const at::Tensor& left,
                             const at::Tensor& right, const at::Tensor& bias) {
@@ -47,9 +54,9 @@ class CpuProducts {
       return in_pieces(left, right, bias);
     }
     // With AVX2 alone, BLAS is the faster at a matrix times a matrix.
-    static const bool avx512 = at::get_cpu_capability() == "AVX512";
     const bool large = rows == 1 ? right.numel() >= 1 << 18
-                                 : avx512 && std::min({rows, inner, columns}) >= 32 &&
+                                 : cpu_has_avx512() && std::min({rows, inner, columns}) >= 32 &&
+                                       is_round(rows) && is_round(inner) && is_round(columns) &&
                                        left.numel() >= (1 << 24) / columns;
     // A left side that is not contiguous is copied, which only many columns make up for.
     const bool laid_out =
