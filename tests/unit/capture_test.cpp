@@ -1,15 +1,7 @@
-#include <torchloop/captured.hpp>
-
-#include "tests/support/testing.hpp"
+#include "tests/support/recorded.hpp"
 
 namespace testing {
 namespace {
-
-/// `tl::captured`, with the simulated device's recorder where there is no CUDA.
-StepFunction recorded(const StepFunction& step) {
-  if (!simulated::install()) return tl::captured(step);
-  return tl::detail::Access::make<tl::CapturedStep<StepFunction>>(step, &simulated::find_capturer);
-}
 
 struct Capturable {
   Capturable(bool capture, tl::Precision precision = tl::Precision::fp32,

@@ -109,4 +109,41 @@ TEST_CASE("a callback of one's own saves to one file, and resumes a program of t
   CHECK(run(0) == -230);
 }
 
+TEST_CASE("the hooks run in the order that the manual gives") {
+  struct Tracing : tl::Callback {
+    Tracing(std::string given_mark, std::string& given_trace)
+        : mark(std::move(given_mark)), trace(given_trace) {}
+    void note(const char* hook) { trace += hook + mark + ' '; }
+    void on_setup(tl::Run&) override { note("on_setup"); }
+    void on_fit_begin(tl::Run&) override { note("on_fit_begin"); }
+    void on_epoch_begin(tl::Run&) override { note("on_epoch_begin"); }
+    void on_batch_end(tl::Run&) override { note("on_batch_end"); }
+    void on_update_end(tl::Run&) override { note("on_update_end"); }
+    void on_evaluation_begin(tl::Run&) override { note("on_evaluation_begin"); }
+    void on_validation_end(tl::Run&) override { note("on_validation_end"); }
+    void on_evaluation_end(tl::Run&) override { note("on_evaluation_end"); }
+    void on_epoch_end(tl::Run&) override { note("on_epoch_end"); }
+    void after_epoch(tl::Run&) override { note("after_epoch"); }
+    void before_save(tl::Run&) override { note("before_save"); }
+    void on_save(tl::Run&) override { note("on_save"); }
+    void on_fit_end(tl::Run&) override { note("on_fit_end"); }
+    std::string mark;
+    std::string& trace;
+  };
+  std::string trace, expected;
+  const OneWeight one;
+  tl::Trainer trainer(one.rt, one.step());
+  trainer.add(Tracing("1", trace));
+  trainer.add(Tracing("2", trace));
+  trainer.fit(Batches(2, filled(1, 1)), Batches{filled(1, 1)}, {.accumulate = 2});
+  for (const std::string hook :
+       {"on_setup", "on_fit_begin", "on_epoch_begin", "on_batch_end", "on_batch_end",
+        "on_update_end", "on_evaluation_begin", "on_validation_end", "on_evaluation_end",
+        "on_epoch_end", "after_epoch", "before_save", "on_save", "on_fit_end"}) {
+    const bool undoes = hook == "on_evaluation_end";
+    expected += c10::str(hook, undoes ? "2 " : "1 ", hook, undoes ? "1 " : "2 ");
+  }
+  CHECK(trace == expected);
+}
+
 }  // namespace testing

@@ -183,4 +183,54 @@ TEST_CASE("a value counts once, though an exception has its epoch end twice") {
   CHECK(run.fit(4).series("valid/loss").size() == 3);
 }
 
+TEST_CASE("a metric's name says which way it should go, or it goes down with one warning") {
+  const auto [name, best, warned] = GENERATE(table<std::string, double, std::size_t>(
+      {{"auc", 3, 0},      {"roc_auc", 3, 0}, {"auroc", 3, 0},      {"acc", 3, 0},
+       {"top5_acc", 3, 0}, {"acc5", 3, 0},    {"iou", 3, 0},        {"mIoU", 3, 0},
+       {"dice", 3, 0},     {"r2", 3, 0},      {"meanReward", 3, 0}, {"F1", 3, 0},
+       {"macrof1", 3, 0},  {"f1_loss", 1, 0}, {"DiceLoss", 1, 0},   {"precision_error", 1, 0},
+       {"rmse", 1, 0},     {"layer2", 1, 1},  {"sauce", 1, 1},      {"reward_mse", 1, 1}}));
+  CAPTURE(name);
+  const Warnings warnings;
+  const OneWeight one;
+  tl::Trainer trainer(one.rt, [&, metric = name](tl::Step& step, const tl::Batch&) {
+    step.minimize(one.opt, one.weight * 1);
+    step.mean(metric, one.opt.updates());
+  });
+  const auto& stopping = trainer.add(tl::EarlyStopping({.metric = "valid/" + name}));
+  trainer.fit(Batches{filled(1, 0)}, Batches{filled(1, 0)}, {.epochs = 3});
+  CHECK(stopping.best() == best);
+  CHECK(warnings.count() == warned);
+}
+
+TEST_CASE("a metric keeps its own direction under any name, also across a resume") {
+  const Folder folder;
+  const Warnings warnings;
+  const auto data = rows(small_data(60), {.batch_size = 10});
+  const auto run = [&](std::int64_t epochs, double rate) {
+    const tl::Runtime rt({.device = "cpu"});
+    const auto net = rt.model("net", small_net());
+    const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.5});
+    opt.schedule([=](std::int64_t) { return rate; });
+    const auto own = [](const Tensor& output, const Tensor& target) {
+      return -tl::cross_entropy(output, target);
+    };
+    tl::Trainer trainer(rt,
+                        tl::supervised(net, opt, tl::cross_entropy, tl::named("hits", tl::accuracy),
+                                       tl::named("fit_error", own, tl::Goal::maximize)));
+    const auto& hits = trainer.add(
+        tl::EarlyStopping({.metric = "valid/hits", .patience = 9, .restore_best = false}));
+    const auto& fit = trainer.add(
+        tl::EarlyStopping({.metric = "valid/fit_error", .patience = 9, .restore_best = false}));
+    trainer.add(tl::Checkpointing({.directory = folder.path, .resume = true}));
+    const auto history = trainer.fit(data, data, {.epochs = epochs});
+    CHECK(hits.best() == std::ranges::max(history.series("valid/hits")));
+    CHECK(fit.best() == std::ranges::max(history.series("valid/fit_error")));
+    return history.last("valid/hits") < hits.best();
+  };
+  run(3, 1);
+  CHECK(run(4, 500));  // a rate that ruins the model
+  CHECK(warnings.text().empty());
+}
+
 }  // namespace testing
