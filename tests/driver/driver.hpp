@@ -34,6 +34,7 @@ Commands file_commands();
 Commands run_commands();
 Commands group_commands();
 Commands program_commands();
+Commands share_commands();
 
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);

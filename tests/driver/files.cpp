@@ -1,3 +1,5 @@
+#include <c10/util/ScopeExit.h>
+
 #include <torchloop/io/weight_files.hpp>
 #include <torchloop/script.hpp>
 
@@ -60,6 +62,25 @@ void convert(const Arguments& arguments) {
   tl::save_weights(module, arguments.path("to"));
 }
 
+/// Loads `from` into buffers like those of `like`, and saves them.
+void load_like(const Arguments& arguments) {
+  const auto module = holder_of(arguments.path("like"), true);
+  tl::load_weights(module, arguments.path("from"),
+                   {.skip = {"skipped"}, .rename = [](const std::string& key) {
+                      return key.starts_with("model.") ? key.substr(6) : key;
+                    }});
+  tl::save_weights(module, arguments.path("to"));
+}
+
+/// What C++ programs write with `pickle_save`.
+void pickle_dict(const Arguments& arguments) {
+  c10::Dict<std::string, Tensor> dict;
+  for (const auto& item : holder_of(arguments.path("from"), false).named_buffers())
+    dict.insert(item.key(), item.value());
+  const auto bytes = torch::pickle_save(dict);
+  std::ofstream(arguments.path("to"), std::ios::binary).write(bytes.data(), std::ssize(bytes));
+}
+
 void train_script(const Arguments& arguments) {
   const tl::Runtime rt({.device = "cpu"});
   const auto data = holder_of(arguments.path("input"), false).named_buffers();
@@ -84,17 +105,15 @@ void measure_load(const Arguments& arguments) {
   nn::Module module;
   for (int i = 0; i < 8; ++i) module.register_buffer(std::to_string(i), torch::ones({10'000'000}));
   const auto before = peak();
+  const auto print = c10::make_scope_exit([&] { std::cout << peak() - before << '\n'; });
   tl::load_weights(module, arguments.path("weights"));
-  std::cout << peak() - before << '\n';
 }
 
 }  // namespace
 
 Commands file_commands() {
-  return {{"forward", forward},
-          {"convert", convert},
-          {"script", train_script},
-          {"measure_load", measure_load}};
+  return {{"forward", forward},         {"convert", convert},     {"load_like", load_like},
+          {"pickle_dict", pickle_dict}, {"script", train_script}, {"measure_load", measure_load}};
 }
 
 }  // namespace driver

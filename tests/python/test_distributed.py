@@ -66,6 +66,41 @@ def test_the_small_cases(tmp_path):
         assert "batch_size 3" in found["other_batch_size"]
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_random_loss_with_padding_gives_one_plain_pass(tmp_path, size):
+    drive("random_losses", mpirun(size), out=tmp_path)
+    errors = dict(enumerate(results(tmp_path, size - 1)))
+    assert len(errors) == 70
+    assert {seed: error for seed, error in errors.items() if error is None or error > 1e-10} == {}
+
+
+def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
+    drive("shares", mpirun(2), out=tmp_path, timeout=20)
+    for found in (results(tmp_path, 0), results(tmp_path, 1)):
+        for name, means in {
+            "collected_alike": 3 + 12,
+            "collected_with_weights": 4.5 + 12,
+            "beside_a_collected_set": 3 + 10.5,
+            "nested": 3 + 12 + 2 * 1.5,
+            "in_turn": 3 + 12 + 1.5 + 7.5,
+            "interleaved_alike": 2 * (3 + 12),
+            "not_sharded": (1 + 2 + 6) / 3 + 35 + 500,
+            "fp16_overflow_on_one": 3,
+            "expanded_buffer": 5.5,
+        }.items():
+            assert found[name] == pytest.approx(-means), name
+        for name, advice in {
+            "collected_unlike": "Give backward a .weight",
+            "interleaved_unlike": "Give backward a .weight",
+            "resized_buffer": "rank 1 has net/cache Float[1002]",
+            "batch_norm_share": "drop_last",
+            "batch_norm_slice": "micro_batch",
+        }.items():
+            assert advice in str(found[name]), name
+        assert max(found["recompute"]) < 1e-12
+        assert found["keeps_its_bits"]
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")

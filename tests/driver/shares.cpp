@@ -1,0 +1,208 @@
+// How batches that are split among processes count.
+
+#include "tests/driver/driver.hpp"
+#include "tests/support/random_loss.hpp"
+#include "tests/support/recompute.hpp"
+
+namespace driver {
+namespace {
+
+using Rows = tl::Loader<tl::TensorSource<tl::Batch>>;
+
+/// Each seed's distance from one plain pass. With odd seeds, each process has batches of its own.
+void random_losses(const Arguments& arguments) {
+  const auto group = join(arguments);
+  std::vector<double> errors;
+  for (unsigned seed = 0; seed < 70; ++seed) {
+    const bool own_batches = seed % 2 == 1;
+    testing::RandomLoss problem(seed, !own_batches);
+    const tl::Runtime rt({.device = arguments.text("device", "cpu"), .group = group});
+    tl::Trainer trainer(rt, problem.step(rt));
+    const tl::FitOptions options{.accumulate = 4, .micro_batch = problem.draw(0, 2)};
+    std::vector<tl::Batch> own;
+    std::vector<Tensor> inputs, targets;
+    for (const auto& batch : problem.batches) {
+      if (std::ssize(inputs) % rt.size() == rt.rank()) own.push_back(batch);
+      inputs.push_back(batch.input);
+      targets.push_back(batch.target);
+    }
+    errors.push_back(problem.error(
+        own_batches ? trainer.fit(own, options)
+                    : trainer.fit(Rows(tl::tensors(torch::cat(inputs), torch::cat(targets)),
+                                       {.batch_size = inputs[0].size(0)}),
+                                  options)));
+  }
+  report(arguments, group.rank(), errors, nn::Module());
+}
+
+/// One weight under SGD at rate 1, which ends as minus the sum of the updates' mean inputs.
+struct Summing {
+  explicit Summing(const tl::Group& group, tl::Precision precision = tl::Precision::fp32)
+      : rt({.device = "cpu", .precision = precision, .group = group}) {}
+
+  Tensor loss(const tl::Batch& batch) const { return (weight * batch.input).mean(); }
+  void update(const tl::Batch& batch, const tl::BackwardOptions& options = {}) const {
+    opt.backward(loss(batch), options);
+    opt.step();
+  }
+  void fit(const Rows& data) const {
+    tl::Trainer(rt, [this](tl::Step& step, const tl::Batch& batch) {
+      step.minimize(opt, loss(batch));
+    }).fit(data);
+  }
+
+  tl::Runtime rt;
+  tl::Model<nn::Module> net = rt.model("net", nn::Module());
+  Tensor weight = net->register_parameter("weight", torch::zeros({}));
+  tl::Optimizer opt = rt.optimizer<tl::SGD>("opt", weight, {.lr = 1});
+};
+
+/// The numbers 0, 3, 6 and so on.
+Rows multiples(std::int64_t count, std::int64_t batch_size) {
+  return Rows(tl::tensors(torch::arange(count).to(torch::kFloat) * 3), {.batch_size = batch_size});
+}
+
+std::vector<tl::Batch> collected(const Summing& run, const Rows& data) {
+  std::vector<tl::Batch> all;
+  for (const auto& batch : run.rt.batches(data)) all.push_back(batch);
+  return all;
+}
+
+void interleave(const Summing& run, const Rows& first, const Rows& second, bool read_both_first) {
+  auto a = run.rt.batches(first).begin();
+  if (!read_both_first) run.update(*a);
+  for (auto b = run.rt.batches(second).begin();;) {
+    if (read_both_first) run.update(*a);
+    run.update(*b);
+    if (++a == std::default_sentinel) return;
+    if (!read_both_first) run.update(*a);
+    ++b;
+  }
+}
+
+double distance_from_plain_recompute(const tl::Group& group, bool also_plain) {
+  const auto fresh = [&] {
+    return torch::manual_seed(0), std::make_shared<testing::Recomputing>(also_plain);
+  };
+  const auto plain = fresh();
+  const auto input = torch::randn({7, 4}, torch::kDouble), target = torch::randint(3, {7});
+  torch::cross_entropy_loss(plain->forward(input), target).backward();
+  const tl::Runtime rt({.device = "cpu", .group = group});
+  const auto net = rt.model("net", fresh());
+  tl::Trainer(rt,
+              tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 1}), tl::cross_entropy))
+      .fit(Rows(tl::tensors(input, target), {.batch_size = 7}));
+  return (net->block->weight - plain->block->weight + plain->block->weight.grad())
+      .abs()
+      .max()
+      .item<double>();
+}
+
+void fit_batch_norm(const tl::Group& group, std::int64_t samples, const tl::FitOptions& options) {
+  const tl::Runtime rt({.device = "cpu", .group = group});
+  const auto net = rt.model("net", nn::BatchNorm1d(2));
+  tl::Trainer(rt, tl::supervised(net, rt.optimizer<tl::SGD>("opt", net), tl::mse))
+      .fit(Rows(tl::tensors(torch::randn({samples, 2}), torch::randn({samples, 2})),
+                {.batch_size = 8}),
+           options);
+}
+
+/// Whether `supervised` gives the bits of a step that counts rows, where all rows count alike.
+bool keeps_its_bits(const tl::Group& group) {
+  const auto train = [&](bool by_rows) {
+    const tl::Runtime rt({.device = "cpu", .seed = 0, .group = group});
+    const auto net = rt.model("net", nn::Linear(4, 7));
+    const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.3});
+    const auto history =
+        tl::Trainer(rt,
+                    [&](tl::Step& step, const tl::Batch& batch) {
+                      if (!by_rows) return tl::supervised(net, opt, tl::mse)(step, batch);
+                      const auto loss = tl::mse(net(batch.input), batch.target);
+                      step.minimize(opt, loss);
+                      step.mean("loss", loss);
+                    })
+            .fit(Rows(tl::tensors(torch::randn({40, 4}), torch::randn({40, 7})), {.batch_size = 5}),
+                 {.accumulate = 2});
+    return std::pair(history, net->weight);
+  };
+  const auto found = train(false), expected = train(true);
+  return found.first == expected.first && found.second.equal(expected.second);
+}
+
+/// Cases for two ranks. Each leaves its weight, or its failure.
+void shares(const Arguments& arguments) {
+  const auto group = join(arguments);
+  const auto rank = group.rank();
+  nlohmann::json results;
+  const auto attempt = [&](const char* name, const std::function<void(const Summing&)>& work,
+                           tl::Precision precision = tl::Precision::fp32) {
+    try {
+      const Summing run(group, precision);
+      work(run);
+      results[name] = run.weight.item<double>();
+    } catch (const tl::Failure& failure) {
+      results[name] = failure.what();
+    }
+  };
+  attempt("collected_alike", [](const Summing& run) {
+    for (const auto& batch : collected(run, multiples(6, 3))) run.update(batch);
+  });
+  attempt("collected_unlike", [](const Summing& run) {
+    for (const auto& batch : collected(run, multiples(7, 4))) run.update(batch);
+  });
+  attempt("collected_with_weights", [](const Summing& run) {
+    for (const auto& batch : collected(run, multiples(5, 4)))
+      run.update(batch, {.weight = batch.input.size(0)});
+  });
+  attempt("beside_a_collected_set", [](const Summing& run) {
+    const auto valid = collected(run, multiples(7, 4));
+    for (const auto& batch : run.rt.batches(multiples(5, 3))) run.update(batch);
+  });
+  attempt("nested", [](const Summing& run) {
+    for (const auto& outer : run.rt.batches(multiples(6, 3))) {
+      for (const auto& inner : run.rt.batches(multiples(2, 2))) run.update(inner);
+      run.update(outer);
+    }
+  });
+  attempt("in_turn",
+          [](const Summing& run) { interleave(run, multiples(6, 3), multiples(4, 2), false); });
+  attempt("interleaved_alike",
+          [](const Summing& run) { interleave(run, multiples(6, 3), multiples(6, 3), true); });
+  attempt("interleaved_unlike",
+          [](const Summing& run) { interleave(run, multiples(6, 3), multiples(4, 2), true); });
+  attempt("not_sharded", [&](const Summing& run) {
+    run.fit(Rows(tl::tensors(rank == 0 ? torch::tensor({1.F, 2.F, 30.F, 40.F, 500.F})
+                                       : torch::tensor({6.F})),
+                 {.batch_size = 2, .shard = false}));
+  });
+  attempt(
+      "fp16_overflow_on_one",
+      [](const Summing& run) {
+        run.fit(Rows(tl::tensors(torch::tensor({1.F, 3e38F, 2.F, 4.F})), {.batch_size = 2}));
+      },
+      tl::Precision::fp16);
+  attempt("resized_buffer", [&](const Summing& run) {
+    const auto cache = run.net->register_buffer("cache", torch::zeros({2}));
+    run.update({torch::ones({1})});
+    cache.resize_({2 + 1000 * rank});
+    run.update({torch::ones({1})});
+  });
+  attempt("expanded_buffer", [&](const Summing& run) {
+    const auto row =
+        run.net->register_buffer("row", torch::full({1}, rank + 5, torch::kFloat).expand({3}));
+    run.update({row});
+  });
+  attempt("batch_norm_share", [&](const Summing&) { fit_batch_norm(group, 11, {}); });
+  attempt("batch_norm_slice",
+          [&](const Summing&) { fit_batch_norm(group, 7, {.micro_batch = 2}); });
+  results["recompute"] = {distance_from_plain_recompute(group, false),
+                          distance_from_plain_recompute(group, true)};
+  results["keeps_its_bits"] = keeps_its_bits(group);
+  report(arguments, rank, results, nn::Module());
+}
+
+}  // namespace
+
+Commands share_commands() { return {{"random_losses", random_losses}, {"shares", shares}}; }
+
+}  // namespace driver
