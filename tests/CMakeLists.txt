@@ -35,7 +35,7 @@ file(CONFIGURE OUTPUT own_average.hpp CONTENT "${average}" @ONLY)
 # Each translation unit costs half a minute before its first line, so the files share two.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
-set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
 torchloop_program(unit_tests test_support benchmark_cases example_idx Catch2::Catch2)
 target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # A process for each file and not for each case, since LibTorch takes a second to load.

@@ -123,4 +123,31 @@ TEST_CASE("data that cannot make an epoch is a failure that says why", "[loader]
   CHECK_FAILS(rows(small_data(3), {.workers = -1}), "workers");
 }
 
+TEST_CASE("a shuffled source of a billion samples needs no table of its order", "[loader]") {
+  struct Numbers {
+    static std::int64_t size() { return 1'000'000'000; }
+    static Tensor get(std::int64_t index, torch::Generator&) { return torch::tensor(index); }
+  };
+  const double before = resident_megabytes();
+  const tl::Loader loader(Numbers{}, {.batch_size = 4000, .shuffle = true});
+  const auto pass = loader.begin();
+  CHECK(resident_megabytes() - before < 100);
+  const Tensor first = *pass;
+  CHECK(std::get<0>(torch::_unique(first)).numel() == 4000);
+  CHECK(first.to(torch::kDouble).mean().item<double>() == Approx(5e8).epsilon(0.05));
+  CHECK(first.equal(*loader.epoch(0).begin()));
+  CHECK(!first.equal(*loader.epoch(1).begin()));
+  const tl::Loader gathered(tl::tensors(torch::ones({1}).expand({Numbers::size()})),
+                            {.batch_size = 5, .shuffle = true});
+  CHECK(gathered.begin()->input.equal(torch::ones({5})));
+}
+
+TEST_CASE("a computed order has each sample once", "[loader]") {
+  for (std::int64_t size = 1; size < 5000; size += 1 + size / 3) {
+    const tl::detail::EpochOrder order{.seed = static_cast<std::uint64_t>(size),
+                                       .computed_size = size};
+    CHECK(std::get<0>(order.indices(0, size).sort()).equal(torch::arange(size)));
+  }
+}
+
 }  // namespace testing
