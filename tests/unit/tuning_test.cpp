@@ -59,7 +59,7 @@ TEST_CASE("each tuned kernel takes its shapes away from LibTorch's, and leaves t
                      stock_kernel_got("addmm", [&] { right[0].addmm(left, right); })};
   };
   for (const auto& [height, inner, width] :
-       {std::array{8, 4, 5}, {131'072, 2, 1}, {1, 600, 600}, {256, 784, 512}}) {
+       {std::array{8, 4, 5}, {131'072, 2, 1}, {1, 600, 600}, {256, 784, 512}, {100, 601, 999}}) {
     CAPTURE(height);
     CHECK(product(height, inner, width) ==
           std::pair<std::string, std::string>{"nothing", "nothing"});
@@ -85,7 +85,7 @@ TEST_CASE("tuned products of ever new shapes take little memory", "[.][tunes]") 
   const double before = resident_megabytes();
   for (std::int64_t height = 1024; height < 1624; ++height) {
     const auto input = torch::ones({height, 128});
-    input.t().mm(input.mm(torch::ones({128, 128})));
+    input.t().mm(input.mm(torch::ones({128, 256})));
   }
   CHECK(resident_megabytes() - before < 100);
 }
@@ -106,9 +106,9 @@ TEST_CASE("tuned products, and their gradients, equal those in double", "[.][tun
           .requires_grad_();
     };
     const bool small = seed % 3 != 0;
-    const auto height = seed % 4 == 0 ? 1 : small ? length(20) : 16 * (12 + length(30));
-    const auto inner = small ? length(12) : 16 * (25 + length(30)),
-               width = small ? length(12) : 16 * (12 + length(30));
+    const auto height = seed % 4 == 0 ? 1 : small ? length(20) : 64 * (3 + length(5));
+    const auto inner = small ? length(12) : 64 * (6 + length(2)),
+               width = small ? length(12) : 256 + length(500);
     const Tensors given{
         seed % 5 == 0 ? matrix(height, width) : torch::randn({width}).requires_grad_(),
         matrix(height, inner), matrix(inner, width)};

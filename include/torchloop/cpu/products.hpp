@@ -28,11 +28,14 @@ class CpuProducts {
   }
 
  private:
-  /// oneDNN keeps about a megabyte of code for each of its last 1,024 shapes. Lengths that differ
-  /// from batch to batch, such as counts of tokens, are seldom a small number times a power of two.
-  static bool is_round(std::int64_t length) {
-    const auto bits = static_cast<std::uint64_t>(length);
-    return bits >> static_cast<unsigned>(std::countr_zero(bits)) < 64;
+  /// oneDNN keeps about a megabyte for each of its last 1,024 shapes. So it gets only the batch
+  /// sizes that people choose, and not counts of tokens that change with each batch. The batch is a
+  /// product's rows, or its inner length where the left side is transposed, for a weight's
+  /// gradient.
+  static bool is_round(std::int64_t batch) {
+    const auto bits = static_cast<std::uint64_t>(batch);
+    const auto odd = bits >> static_cast<unsigned>(std::countr_zero(bits));
+    return odd <= 7 || odd == 25 || odd == 125;
   }
 
   /// Undefined where BLAS is to do it.
@@ -56,7 +59,7 @@ class CpuProducts {
     // With AVX2 alone, BLAS is the faster at a matrix times a matrix.
     const bool large = rows == 1 ? right.numel() >= 1 << 18
                                  : cpu_has_avx512() && std::min({rows, inner, columns}) >= 32 &&
-                                       is_round(rows) && is_round(inner) && is_round(columns) &&
+                                       is_round(left.is_contiguous() ? rows : inner) &&
                                        left.numel() >= (1 << 24) / columns;
     // A left side that is not contiguous is copied, which only many columns make up for.
     const bool laid_out =
