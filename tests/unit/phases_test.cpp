@@ -160,6 +160,34 @@ TEST_CASE("a fit that was stopped and interrupted at once is stopped when it is 
   CHECK(run.value() == -6);
 }
 
+TEST_CASE("between two fits, a rerun loads the best checkpoint that the first run loaded") {
+  const Folder folder;
+  const auto keep_fits = GENERATE(4, 0);
+  const Warnings warnings;
+  for (const bool rerun : {false, true}) {
+    Scripted run({3, 2, 4, 1, 0});
+    run.trainer.add(tl::Checkpointing(
+        {.directory = folder.path, .resume = true, .best = "valid/loss", .keep_fits = keep_fits}));
+    run.fit(3);
+    run.rt.load(folder / "best.safetensors");
+    CHECK(run.value() == (rerun && keep_fits == 0 ? -5 : -2));
+    run.fit(5);
+    run.rt.load(folder / "best.safetensors");
+    CHECK(run.value() == -5);
+  }
+  CHECK((warnings.text().find("a fit that comes later") != std::string::npos) == (keep_fits == 0));
+}
+
+TEST_CASE("a folder whose checkpoints have other names gets a warning") {
+  const Folder folder;
+  const Warnings warnings;
+  Phased run;
+  run.rt.save(folder / "epoch1.safetensors");
+  run.trainer.add(every_update(folder));
+  run.trainer.fit(values({1}));
+  CHECK_THAT(warnings.text(), ContainsSubstring("epoch1.safetensors"));
+}
+
 TEST_CASE("the kept checkpoints of format version 2 resume") {
   // They are this very run's, from the end of the first fit and from update 4.
   const Folder folder;

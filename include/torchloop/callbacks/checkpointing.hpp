@@ -126,6 +126,10 @@ TORCHLOOP_INLINE void Checkpointing::on_setup(Run& run) {
 
 TORCHLOOP_INLINE void Checkpointing::on_save(Run& run) {
   const detail::CheckpointFolder folder(options_.directory);
+  run.runtime().on_rank_zero([&] {
+    if (new_best_ || folder.has_provisional_best())
+      folder.keep_earlier_best(run.fits(), options_.keep_fits);
+  });
   // The best one goes first: a run that is killed between the two files then resumes from before
   // this moment, and writes both again.
   if (const auto best = std::exchange(new_best_, std::nullopt)) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <torchloop/checkpoint/folder.hpp>
+#include <torchloop/checkpoint/phases.hpp>
 #include <torchloop/distributed/collectives.hpp>
 #include <vector>
 
@@ -47,6 +48,11 @@ inline std::optional<State> read_newest(const std::filesystem::path& place,
     }
     require(damaged.empty() || !path.empty(), "Checkpointing: every checkpoint in ", place.string(),
             " is damaged:\n  ", c10::Join("\n  ", causes));
+    if (const auto stray = path.empty() ? CheckpointFolder(place).stray_checkpoint() : "";
+        !stray.empty()) {
+      TORCH_WARN("resume: training starts afresh, since ", stray, " in ", place.string(),
+                 " is not named checkpoint-NUMBER.safetensors");
+    }
     for (std::size_t i = 0; i < damaged.size(); ++i) {
       TORCH_WARN(causes[i], "; resuming from ", path.filename().string());
       // Otherwise pruning would count it, and remove a whole one in its place.
@@ -74,6 +80,25 @@ inline std::optional<State> read_last_of_fit(const std::filesystem::path& place,
     }
   });
   return read_on_all(path, std::move(snapshot), collectives);
+}
+
+/// What a program means by `path` between two fits. When it runs again, a later fit may already
+/// have replaced its folder's best checkpoint.
+inline std::filesystem::path as_it_was_then(const std::filesystem::path& path,
+                                            const Phases& phases) {
+  if (path.filename() != CheckpointFolder::best_name) return path;
+  const auto found = phases.journals.find(
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path).parent_path()));
+  if (found == phases.journals.end() || found->second.first_record) return path;
+  const auto fits = std::ssize(found->second.ended);
+  auto best =
+      CheckpointFolder(path.parent_path().empty() ? "." : path.parent_path()).best_after(fits);
+  if (std::filesystem::exists(best) && fit_of_checkpoint(best) >= fits) {
+    TORCH_WARN("load: ", path.string(),
+               " was written by a fit that comes later in this program, and what it held at this "
+               "point is gone");
+  }
+  return best;
 }
 
 }}}  // namespace torchloop::v1::detail

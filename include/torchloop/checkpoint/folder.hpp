@@ -91,6 +91,43 @@ class CheckpointFolder {
     }
   }
 
+  /// Before the best one changes, when so many `fits` have ended: keeps the one that they left.
+  void keep_earlier_best(std::int64_t fits, std::int64_t earlier_fits) const {
+    const auto best = path_ / best_name;
+    if (earlier_fits == 0 || !std::filesystem::exists(best) || fit_of_checkpoint(best) >= fits)
+      return;
+    // It may be there already, and without links a rerun gets a warning.
+    std::error_code ignored;
+    std::filesystem::create_hard_link(best, path_ / text_of(earlier_best_prefix, fits, suffix),
+                                      ignored);
+    for (const auto& name : names()) {
+      if (number_in(name, earlier_best_prefix).value_or(last) <= fits - earlier_fits)
+        std::filesystem::remove(path_ / name);
+    }
+  }
+
+  /// The file that has what was the best one when so many `fits` had ended.
+  std::filesystem::path best_after(std::int64_t fits) const {
+    auto first = last;
+    for (const auto& name : names()) {
+      if (const auto number = number_in(name, earlier_best_prefix); number >= fits)
+        first = std::min(first, number.value_or(last));
+    }
+    return first == last ? path_ / best_name : path_ / text_of(earlier_best_prefix, first, suffix);
+  }
+
+  bool has_provisional_best() const { return std::filesystem::exists(path_ / aside_name); }
+
+  /// A checkpoint that is not found by its name, or nothing.
+  std::string stray_checkpoint() const {
+    for (const auto& name : names()) {
+      if (name.ends_with(suffix) && std::filesystem::is_regular_file(path_ / name) &&
+          fit_of_checkpoint(path_ / name))
+        return name;
+    }
+    return {};
+  }
+
   /// Before a provisional value's checkpoint becomes the best one.
   void set_best_aside() const {
     if (std::filesystem::exists(path_ / best_name) &&
@@ -109,6 +146,7 @@ class CheckpointFolder {
  private:
   static constexpr std::string_view regular_prefix = "checkpoint-";
   static constexpr std::string_view end_prefix = "fit-";
+  static constexpr std::string_view earlier_best_prefix = "best-after-fit-";
   static constexpr std::string_view suffix = ".safetensors";
   static constexpr std::string_view aside_name = "best-before-last.safetensors";
   static constexpr auto last = std::numeric_limits<std::int64_t>::max();

@@ -2,7 +2,7 @@
 
 // The functions of `Runtime`. Only runtime.hpp includes this, after the class.
 
-#include <torchloop/checkpoint/file.hpp>
+#include <torchloop/checkpoint/finding.hpp>
 #include <torchloop/device/placement.hpp>
 #include <torchloop/runtime/own_loop_pass.hpp>
 #include <torchloop/runtime/saving.hpp>
@@ -167,7 +167,9 @@ TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path,
 
 TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
   State snapshot;
-  detail::outside_step(*state_, "load").on_all([&] { snapshot = detail::read_checkpoint(path); });
+  detail::outside_step(*state_, "load").on_all([&] {
+    snapshot = detail::read_checkpoint(detail::as_it_was_then(path, state_->phases));
+  });
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
   const auto trained = state_->optimizers.empty() ? State() : snapshot.get<State>("trained");
   state_->phases.set_aside = {*state_->replica, trained};
