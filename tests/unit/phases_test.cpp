@@ -188,6 +188,17 @@ TEST_CASE("a folder whose checkpoints have other names gets a warning") {
   CHECK_THAT(warnings.text(), ContainsSubstring("epoch1.safetensors"));
 }
 
+TEST_CASE("a fit whose limit the trainer has passed says so") {
+  const Warnings warnings;
+  Phased run;
+  for (const int epochs : {3, 3, 2}) {
+    CHECK(warnings.count() == 0);
+    run.trainer.fit(values({1}), {.epochs = epochs});
+  }
+  CHECK_THAT(warnings.text(), ContainsSubstring("Limits are totals"));
+  CHECK(run.value() == -3);
+}
+
 TEST_CASE("the kept checkpoints of format version 2 resume") {
   // They are this very run's, from the end of the first fit and from update 4.
   const Folder folder;

@@ -31,7 +31,7 @@ namespace torchloop { inline namespace v1 {
 
 TORCHLOOP_INLINE void Profile::on_fit_end(Run& run) {
   timings_ = run.timings();
-  if (run.runtime().rank() != 0) return;
+  if (run.runtime().rank() != 0 || run.replayed()) return;
   const auto [data, step, update, validation, callbacks] = timings_;
   const double total = data + step + update + validation + callbacks;
   std::cout << "profile of " << detail::as_duration(total) << ':';

@@ -80,7 +80,14 @@ class Fit {
     trainer_->notify(&Callback::on_setup);
     fit_.setting_up = false;
     fit_.requests.stop = fit_.replayed.value_or(fit_.requests.stop);
-    if (is_past_limit() && !fit_.replayed) return;
+    if (is_past_limit() && !fit_.replayed) {
+      if (!fit_.restored && trainer_->collectives().rank() == 0) {
+        trainer_->replica().warnings.give(
+            "fit: it trains nothing, since the trainer is already past its limit. Limits are "
+            "totals, which count earlier fits and a loaded checkpoint's progress");
+      }
+      return;
+    }
     const bool other_validation = compare_validation_data();
     if (is_past_limit() || (fit_.replayed && fit_.journal->passed_over)) return;
 
