@@ -118,7 +118,9 @@ class PtTensors {
         const bool plain = inner == &value && !value.subclass;
         walk(*inner, name + '.', plain || !inside.empty() ? inside : name + '.');
       } else if (is_module(value)) {
-        found_.modules.push_back(name);
+        found_.advice =
+            "Its key \"" + name +
+            "\" holds a whole pickled module; in Python, save that module's state_dict()";
       } else if (!function_of(value).empty()) {
         found_.tensors.push_back(tensor_or_problem(name, value));
         found_.tensors.back().inside = inside;

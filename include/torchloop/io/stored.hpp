@@ -40,8 +40,8 @@ inline Stored unreadable(std::string name, const std::string& problem) {
 
 struct WeightFile {
   std::vector<Stored> tensors{};
-  /// The keys that hold a whole pickled module, in place of its weights.
-  std::vector<std::string> modules{};
+  /// What may be the cause, should they not fit a model.
+  std::string advice{};
 };
 
 /// An element type's name in safetensors, in `torch`, and as a storage class in a pickle.

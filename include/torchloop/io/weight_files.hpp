@@ -25,7 +25,11 @@ inline WeightFile open_one_file(const std::filesystem::path& path,
   const bool braced = start.size() == 9 && start.back() == '{';
   const bool safetensors =
       braced || (extension_of(path) == ".safetensors" && !start.starts_with("PK\3\4"));
-  return safetensors ? WeightFile{open_safetensors(file).tensors} : open_pt(file, last);
+  if (!safetensors) return open_pt(file, last);
+  auto opened = open_safetensors(file);
+  return {std::move(opened.tensors), opened.metadata.contains("torchloop")
+                                         ? "It is a checkpoint; load it with Runtime::load"
+                                         : ""};
 }
 
 /// What an index such as `model.safetensors.index.json` lists: each shard with its keys.

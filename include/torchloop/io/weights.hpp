@@ -80,7 +80,7 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
   };
   auto weights = weights_of(module);
   std::erase_if(weights, [&](const auto& weight) { return skipped(weight.first); });
-  auto [stored, modules] = open_weights(path);
+  auto [stored, advice] = open_weights(path);
   for (auto& entry : stored) {
     if (options.rename) entry.name = options.rename(entry.name);
   }
@@ -96,13 +96,9 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
       fail("cannot read ", path.string(), ": ", failure.what());
     }
   }
-  const auto advice =
-      modules.empty()
-          ? ""
-          : text_of(". Its key \"", modules.front(),
-                    "\" holds a whole pickled module; in Python, save that module's state_dict()");
   match_weights(weights, stored,
-                "load_weights: " + path.string() + " does not fit the model" + advice)
+                "load_weights: " + path.string() + " does not fit the model" +
+                    (advice.empty() ? "" : ". " + advice))
       .run();
 }
 
