@@ -45,10 +45,17 @@ foreach(source IN LISTS unit_sources)
   set_tests_properties(${name} PROPERTIES LABELS unit TIMEOUT 900)
 endforeach()
 
+# Built as docs/limits.md tells plugins to be.
+add_library(plugin MODULE support/plugin.cpp)
+target_link_libraries(plugin PRIVATE program_settings)
+target_link_options(plugin PRIVATE LINKER:-z,nodelete)
+set_target_properties(plugin PROPERTIES CXX_VISIBILITY_PRESET hidden
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_executable(driver ${driver_sources})
 set_target_properties(driver PROPERTIES UNITY_BUILD ON)
-torchloop_program(driver)
+torchloop_program(driver ${CMAKE_DL_LIBS})
 
 set(TORCHLOOP_PYTHON python3 CACHE STRING "A Python that has tests/requirements.txt")
 file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)
@@ -68,3 +75,8 @@ if(CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize=thread")
   add_test(NAME loader COMMAND loader_tests)
   set_tests_properties(loader PROPERTIES LABELS loader)
 endif()
+
+# What reads files and data, for ASan and UBSan in CI.
+add_executable(io_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/files_test.cpp unit/weights_test.cpp)
+set_target_properties(io_tests PROPERTIES UNITY_BUILD ON)
+torchloop_program(io_tests test_support Catch2::Catch2)

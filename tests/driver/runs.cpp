@@ -1,3 +1,4 @@
+#include <dlfcn.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -86,6 +87,20 @@ void long_run(const Arguments& arguments) {
          *net);
 }
 
+/// Has two plugins each turn the memory cache on, unloads them, and goes on using tensors.
+void unload_plugins(const Arguments& arguments) {
+  std::vector<Tensor> made;
+  for (const auto* name : {"first", "second"}) {
+    void* plugin = dlopen(arguments.text(name).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (plugin == nullptr) throw std::runtime_error("cannot load the plugin");
+    reinterpret_cast<void (*)()>(dlsym(plugin, "cache_memory"))();
+    made.push_back(torch::ones({1 << 20}));
+    dlclose(plugin);
+  }
+  made.clear();
+  std::cout << torch::ones({1 << 20}).sum().item<int>() << '\n';
+}
+
 void without_group(const Arguments&) {
   std::cout << tl::Runtime({.device = "cpu"}).describe() << '\n';
 }
@@ -99,7 +114,10 @@ void describe(const Arguments& arguments) {
 }  // namespace
 
 Commands run_commands() {
-  return {{"long_run", long_run}, {"without_group", without_group}, {"describe", describe}};
+  return {{"long_run", long_run},
+          {"without_group", without_group},
+          {"describe", describe},
+          {"unload_plugins", unload_plugins}};
 }
 
 }  // namespace driver

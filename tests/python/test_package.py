@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from conftest import BUILD, ROOT, cmake_setting, run
+from conftest import BUILD, ROOT, cmake_setting, drive, run
 
 CMAKE = cmake_setting("CMAKE_COMMAND")
 
@@ -61,3 +61,11 @@ def test_fetch_content_with_the_libtorch_in_pytorchs_wheel(tmp_path):
     ]
     train_starter(tmp_path, f"-DTORCHLOOP_GIT=file://{source}", *wheel)
     assert not (tmp_path / "build/_deps/torchloop-build/examples").exists()
+
+
+def test_plugins_that_are_linked_as_the_manual_says_can_be_unloaded(tmp_path):
+    copies = {
+        name: shutil.copy(BUILD / "bin/libplugin.so", tmp_path / f"{name}.so")
+        for name in ("first", "second")
+    }
+    assert int(drive("unload_plugins", **copies).stdout) == 1 << 20
