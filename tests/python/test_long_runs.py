@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from conftest import DRIVER, distance, drive, results, weight_bytes
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,14 @@ def test_thirty_kills_change_no_bit(unbroken, killed):
         unbroken / "best.safetensors"
     ).read_bytes()
     assert not list(killed.glob("*.partial"))
+
+
+def test_the_best_checkpoint_is_of_the_lowest_validation_loss(killed):
+    losses = [record for record in results(killed)["history"] if record[0] == "valid/loss"]
+    _, epoch, updates, _ = min(losses, key=lambda record: record[3])
+    best = load_file(killed / "best.safetensors")
+    assert 1 < epoch < len(losses)
+    assert (best["trainer/0/epochs"], best["optimizer/opt/updates"]) == (epoch, updates)
 
 
 def test_the_csv_has_each_row_once(unbroken, killed):
