@@ -44,6 +44,7 @@ class RandomLoss {
   /// The largest difference from the plain pass, after one update on all batches.
   double error(const torchloop::History& history) const {
     std::vector<Tensor> errors;
+    errors.reserve(updated_.size() + 2);
     for (std::size_t i = 0; i < updated_.size(); ++i)
       errors.push_back((model->parameters()[i].cpu() - updated_[i]).flatten());
     errors.push_back(torch::full({1}, history.last("train/loss") - loss_, torch::kDouble));

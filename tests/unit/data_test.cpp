@@ -132,7 +132,7 @@ TEST_CASE("a shuffled source of a billion samples needs no table of its order", 
   const tl::Loader loader(Numbers{}, {.batch_size = 4000, .shuffle = true});
   const auto pass = loader.begin();
   CHECK(resident_megabytes() - before < 100);
-  const Tensor first = *pass;
+  const Tensor& first = *pass;
   CHECK(std::get<0>(torch::_unique(first)).numel() == 4000);
   CHECK(first.to(torch::kDouble).mean().item<double>() == Approx(5e8).epsilon(0.05));
   CHECK(first.equal(*loader.epoch(0).begin()));

@@ -34,14 +34,15 @@ void tune_every_kernel() {
   tl::detail::blas_has_slow_paths = tl::detail::cpu_has_avx512() = true;
 }
 
+void throw_first_shape(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  throw std::domain_error(c10::str(stack->front().toTensor().sizes()));
+}
+
 /// The shape of the first argument that LibTorch's own kernel got, if `work` reached it.
 std::string stock_kernel_got(const char* operation, const std::function<void()>& work) {
   const Warnings of_overriding;
   torch::Library trap(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
-  constexpr auto refuse = +[](const c10::OperatorHandle&, torch::jit::Stack* stack) {
-    throw std::domain_error(c10::str(stack->front().toTensor().sizes()));
-  };
-  trap.impl(operation, torch::CppFunction::makeFromBoxedFunction<refuse>());
+  trap.impl(operation, torch::CppFunction::makeFromBoxedFunction<&throw_first_shape>());
   try {
     work();
   } catch (const std::domain_error& reached) {

@@ -15,7 +15,8 @@ class LateWarnings {
   bool given(std::string_view message) const { return given_.contains(message); }
 
   void give(std::string_view message) {
-    if (given_.emplace(message).second) TORCH_WARN(message);
+    if (!given_.emplace(message).second) return;
+    TORCH_WARN(message);
   }
 
   /// Warns if `condition`, a tensor with no dimensions, is not 0. One on an accelerator is left

@@ -54,7 +54,7 @@ struct Clipping {
     at::_foreach_mul_(gradients, shrink);
     const auto norm = norm_of_all(2);
     at::_foreach_mul_(gradients, at::minimum(max_norm / (norm + epsilon * shrink), 1 / shrink));
-    const auto not_finite = (norm - norm) != 0;
+    const auto not_finite = ~norm.isfinite();
     for (const auto& gradient : gradients) gradient.masked_fill_(not_finite, 0);
     return norm / shrink;
   }

@@ -238,7 +238,8 @@ class Updater {
     }
     ++updates;
     if (clipping.max_norm == Clipping::off) return;
-    replica->warnings.give_if(gradient_norm - gradient_norm,
+    // The product is NaN, and so not 0, unless the norm is finite.
+    replica->warnings.give_if(gradient_norm * 0,
                               "clip_norm: optimizer \"" + name +
                                   "\" had a gradient that is infinite or NaN, and took that update "
                                   "with all its gradients set to 0");
