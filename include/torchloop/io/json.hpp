@@ -29,7 +29,7 @@ class JsonWalk final : nlohmann::json_sax<nlohmann::json> {
   static void over(std::string_view text, const Visit& visit) {
     JsonWalk walk(visit);
     require(Json::sax_parse(text, static_cast<nlohmann::json_sax<Json>*>(&walk)),
-            "its JSON is damaged");
+            "its JSON is no object");
   }
 
  private:
@@ -65,8 +65,8 @@ class JsonWalk final : nlohmann::json_sax<nlohmann::json> {
     path_.back() = std::move(text);
     return true;
   }
-  bool parse_error(std::size_t, const std::string&, const Json::exception&) override {
-    return false;
+  bool parse_error(std::size_t byte, const std::string&, const Json::exception&) override {
+    fail("its JSON is damaged at byte ", byte);
   }
 
   const Visit& visit_;
