@@ -129,6 +129,31 @@ bool keeps_its_bits(const tl::Group& group) {
   return found.first == expected.first && found.second.equal(expected.second);
 }
 
+/// Sequences of another length in each batch. A run is interrupted at the update `at`.
+Tensor weight_after_lengths(const tl::Group& group, const std::filesystem::path& folder,
+                            std::int64_t at) {
+  struct Interrupting : tl::Callback {
+    explicit Interrupting(std::int64_t given) : update(given) {}
+    void on_update_end(tl::Run& run) override {
+      if (run.updates() == update) run.interrupt();
+    }
+    std::int64_t update;
+  };
+  const tl::Runtime rt({.device = "cpu", .seed = 0, .group = group});
+  const auto net = rt.model("net", nn::Linear(4, 8));
+  std::vector<tl::Batch> batches;
+  for (const std::int64_t length : {3, 7, 11, 5, 13, 2}) {
+    batches.push_back(
+        {torch::randn({2, length + rt.rank(), 4}), torch::randn({2, length + rt.rank(), 8})});
+  }
+  tl::Trainer trainer(rt,
+                      tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 0.9}), tl::mse));
+  trainer.add(Interrupting(at));
+  trainer.add(tl::Checkpointing({.directory = folder, .resume = true}));
+  trainer.fit(batches, {.epochs = 1});
+  return net->weight;
+}
+
 /// Cases for two ranks. Each leaves its weight, or its failure.
 void shares(const Arguments& arguments) {
   const auto group = join(arguments);
@@ -197,6 +222,10 @@ void shares(const Arguments& arguments) {
           [&](const Summing&) { fit_batch_norm(group, 7, {.micro_batch = 2}); });
   results["recompute"] = {distance_from_plain_recompute(group, false),
                           distance_from_plain_recompute(group, true)};
+  const auto out = arguments.path("out");
+  weight_after_lengths(group, out / "broken", 2);
+  const auto resumed = weight_after_lengths(group, out / "broken", 0);
+  results["lengths_resume"] = resumed.equal(weight_after_lengths(group, out / "whole", 0));
   results["keeps_its_bits"] = keeps_its_bits(group);
   report(arguments, rank, results, nn::Module());
 }

@@ -99,6 +99,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             assert advice in str(found[name]), name
         assert max(found["recompute"]) < 1e-12
         assert found["keeps_its_bits"]
+        assert found["lengths_resume"]
 
 
 @pytest.fixture(scope="module")
