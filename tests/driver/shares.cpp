@@ -183,6 +183,16 @@ void shares(const Arguments& arguments) {
     const auto valid = collected(run, multiples(7, 4));
     for (const auto& batch : run.rt.batches(multiples(5, 3))) run.update(batch);
   });
+  for (const auto& [name, samples] : {std::pair{"ahead_alike", 9}, {"ahead_unlike", 8}}) {
+    attempt(name, [count = samples](const Summing& run) {
+      tl::Batch held;
+      for (const auto& batch : run.rt.batches(multiples(count, 3))) {
+        if (held.input.defined()) run.update(held);
+        held = batch;
+      }
+      run.update(held);
+    });
+  }
   attempt("nested", [](const Summing& run) {
     for (const auto& outer : run.rt.batches(multiples(6, 3))) {
       for (const auto& inner : run.rt.batches(multiples(2, 2))) run.update(inner);

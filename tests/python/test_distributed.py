@@ -81,6 +81,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "collected_alike": 3 + 12,
             "collected_with_weights": 4.5 + 12,
             "beside_a_collected_set": 3 + 10.5,
+            "ahead_alike": 3 + 12 + 21,
             "nested": 3 + 12 + 2 * 1.5,
             "in_turn": 3 + 12 + 1.5 + 7.5,
             "interleaved_alike": 2 * (3 + 12),
@@ -92,6 +93,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
         for name, advice in {
             "collected_unlike": "Give backward a .weight",
             "interleaved_unlike": "Give backward a .weight",
+            "ahead_unlike": "Give backward a .weight",
             "resized_buffer": "rank 1 has net/cache Float[1002]",
             "batch_norm_share": "drop_last",
             "batch_norm_slice": "micro_batch",

@@ -45,6 +45,8 @@ class BatchShares {
   void add(std::int64_t pass, const BatchInfo& info, const torch::Tensor& tensor, bool sharded) {
     if (processes_ == 1) return;
     const auto split = sharded && info.group_samples % processes_ != 0 ? info.group_samples : 0;
+    const bool reads_ahead = std::ranges::any_of(
+        batches_, [&](const Held& held) { return held.pass == pass && held.waits(); });
     std::erase_if(batches_, [&](const Held& held) {
       return !held.current && (!held.waits() || (held.pass == pass && held.split == split));
     });
@@ -55,14 +57,15 @@ class BatchShares {
                         .split = split,
                         .share = share,
                         .tensor = WeakTensor(tensor.getIntrusivePtr()),
-                        .for_training = torch::GradMode::is_enabled()});
+                        .for_training = torch::GradMode::is_enabled(),
+                        .reads_ahead = reads_ahead});
   }
 
   /// The weight of a backward pass. A filler's is 0, whatever was `given`.
   Number weight(const std::optional<Number>& given, LateWarnings& warnings) {
     const auto newest = std::ranges::find(batches_.rbegin(), batches_.rend(), true, &Held::current);
     if (newest == batches_.rend()) return given ? *given : share_of_collected(warnings);
-    newest->had_backward = true;
+    newest->had_backward = !newest->reads_ahead;
     bool certain = true;
     for (auto& other : batches_) {
       if (!other.waits() || !other.pass_is_open || other.split == newest->split) continue;
@@ -97,6 +100,8 @@ class BatchShares {
     double share;
     WeakTensor tensor;
     bool for_training;
+    /// Whether an earlier batch of its pass still waited, whose turn the next backward pass may be.
+    bool reads_ahead;
     bool current = true, pass_is_open = true, had_backward = false;
     /// Whether a backward pass was given another batch's share while this one waited.
     bool passed_over = false;
