@@ -108,6 +108,14 @@ TEST_CASE("a function of one's own says what it divides by, or gets one warning"
   CHECK_THAT(warnings.text(), ContainsSubstring("tl::WeightedMean"));
 }
 
+TEST_CASE("label smoothing with a class of weight 0 gets one warning") {
+  const Warnings warnings;
+  evaluated(torch::kCPU, rows(small_data(9), {.batch_size = 2}),
+            nn::CrossEntropyLoss(
+                nn::CrossEntropyLossOptions().weight(torch::arange(4.)).label_smoothing(0.1)));
+  CHECK(warnings.count() == 1);
+}
+
 TEST_CASE("where all rows count alike, supervised has the bits of a step that counts rows",
           "[device]") {
   const auto device = each_device();

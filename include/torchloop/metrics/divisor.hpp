@@ -29,6 +29,7 @@ struct Divisor {
   std::int64_t ignored = padding_target;
   torch::Tensor class_weights{};
   bool of_module = false;
+  bool smooths_labels = false;
 };
 
 /// Knows LibTorch's own loss modules, and no class that derives from one.
@@ -61,6 +62,8 @@ Divisor divisor_of_options(const Options& options, Divisor::Kind of_mean) {
       divisor.kind = Kind::output_rows;
   }
   if constexpr (requires { options.ignore_index(); }) divisor.ignored = options.ignore_index();
+  if constexpr (requires { options.label_smoothing(); })
+    divisor.smooths_labels = options.label_smoothing() > 0;
   divisor.of_module = true;
   return divisor;
 }

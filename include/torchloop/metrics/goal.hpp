@@ -12,8 +12,7 @@ namespace torchloop { inline namespace v1 {
 
 /// Which way a watched metric should go.
 enum class Goal : std::uint8_t {
-  /// As the metric itself says, or else its name: "accuracy", "auc" or "reward" goes up, and "loss"
-  /// or "error" down. A name that says neither goes down, with a warning.
+  /// As the metric or its name says: "auc" goes up, "loss" down, and others down with a warning.
   automatic,
   minimize,
   maximize

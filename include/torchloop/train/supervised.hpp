@@ -117,6 +117,13 @@ TORCHLOOP_INLINE std::optional<Weight> Scoring::weight(const Divisor& divisor,
                                                        const torch::Tensor& seen_target,
                                                        bool exact) const {
   if (step.samples == 0) return std::nullopt;
+  if (exact && divisor.smooths_labels && divisor.kind == Divisor::Kind::targets) {
+    step.runtime->replica->warnings.give(
+        "supervised: under label smoothing, a class of weight 0 adds to the loss but not to its "
+        "divisor. "
+        "A batch or slice that has only such classes is left out. Give them a small weight, or use "
+        "ignore_index");
+  }
   if (divisor.kind != Divisor::Kind::unknown && output.defined())
     return weight_of(divisor, output, seen_target, step.samples, exact);
   constexpr std::string_view message =
