@@ -177,7 +177,7 @@ TEST_CASE("a checkpoint or a folder in place of weights is called what it is") {
   usual.rt.save(folder / "all.safetensors");
   CHECK_FAILS(tl::load_weights(usual.net, folder / "all.safetensors"),
               "load it with Runtime::load");
-  CHECK_FAILS(tl::load_weights(usual.net, folder.path), "it is a folder");
+  CHECK_FAILS(tl::load_weights(usual.net, folder.path), "it is a directory");
 }
 
 TEST_CASE("a Git LFS pointer or a web page in place of weights is called what it is") {

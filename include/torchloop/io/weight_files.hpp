@@ -86,7 +86,7 @@ inline WeightFile open_shards(const std::filesystem::path& path,
 /// The tensors of a weights file in any format, unread.
 inline WeightFile open_weights(const std::filesystem::path& path) {
   require(!std::filesystem::is_directory(path), "cannot read ", path.string(),
-          ": it is a folder; name the weights file or the index inside it");
+          ": it is a directory; name the weights file or the index inside it");
   const auto last = std::make_shared<PtArchive::LastRecord>();
   return extension_of(path) == ".json" ? open_shards(path, last) : open_one_file(path, last);
 }
