@@ -220,4 +220,14 @@ TEST_CASE("a step carries a hidden state over batches, slice by slice", "[device
   CHECK(hidden.cpu().equal(8 * torch::arange(6.)));
 }
 
+TEST_CASE("a gradient that is a view of the backward pass's first one can be scaled") {
+  const OneWeight one;
+  one.opt.clip_norm(0.25);
+  for (int update = 0; update < 2; ++update) {
+    one.opt.backward(one.weight.view({1}).view({}));
+    one.opt.step();
+    CHECK(one.opt.gradient_norm().item<double>() == 1);
+  }
+}
+
 }  // namespace testing

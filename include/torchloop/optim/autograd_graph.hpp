@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <algorithm>
 #include <string_view>
 #include <torchloop/core/weights.hpp>
 #include <torchloop/metrics/squared_error.hpp>
@@ -59,8 +60,30 @@ inline bool is_users_function(const AutogradNode& node) {
           typeid(node) != typeid(torch::autograd::CppNode<SquaredError>));
 }
 
-inline bool has_users_function(const torch::Tensor& loss) {
-  return any_node(loss.grad_fn().get(), is_users_function);
-}
+/// What a backward pass needs to know of a loss's graph, from one walk over it.
+struct GraphOutline {
+  explicit GraphOutline(const torch::Tensor& loss) {
+    has_users_function = any_node(loss.grad_fn().get(), [&](const AutogradNode& node) {
+      if (node.num_outputs() > 0) return is_users_function(node);
+      leaves.push_back(leaf_of(node).unsafeGetTensorImpl());
+      return false;
+    });
+  }
+
+  /// Whether the graph leads to no other tensor, and so nothing of it needs leaving out.
+  bool leads_only_to(const Tensors& parameters) const {
+    Addresses own;
+    for (const auto& parameter : parameters) own.push_back(parameter.unsafeGetTensorImpl());
+    std::ranges::sort(own);
+    return !leaves.empty() && std::ranges::all_of(leaves, [&](const void* leaf) {
+      return std::ranges::binary_search(own, leaf);
+    });
+  }
+
+  using Addresses = c10::SmallVector<const void*, 32>;
+  /// Incomplete where there is a user's function.
+  Addresses leaves;
+  bool has_users_function;
+};
 
 }}}  // namespace torchloop::v1::detail

@@ -75,28 +75,27 @@ class [[nodiscard]] GradientsSetAside {
 class BackwardPass {
  public:
   BackwardPass(const torch::Tensor& loss, const Replica& replica)
-      : loss_(at_least_float(loss)),
-        replica_(replica),
-        has_users_function_(has_users_function(loss)) {}
+      : loss_(at_least_float(loss)), replica_(replica), graph_(loss) {}
 
   /// In at least fp32.
   const torch::Tensor& loss() const { return loss_; }
   /// Whether a parameter may get its gradient in several parts.
-  bool may_nest() const { return has_users_function_; }
+  bool may_nest() const { return graph_.has_users_function; }
 
   /// Adds to the parameters' gradients.
   void run(const Tensors& parameters, const torch::Tensor& seed, bool retain_graph) const {
     const BackwardScope scope;
-    if (has_users_function_) run_with_users_function(parameters, seed, retain_graph);
-    else
-      torch::autograd::backward({loss_}, {seed}, retain_graph, /*create_graph=*/false, parameters);
+    if (may_nest()) return run_with_users_function(parameters, seed, retain_graph);
+    // Working out what to leave out costs autograd a twentieth of a small step.
+    torch::autograd::backward({loss_}, {seed}, retain_graph, /*create_graph=*/false,
+                              graph_.leads_only_to(parameters) ? Tensors() : parameters);
   }
 
   /// Returns the gradients instead. That of an unused parameter is undefined.
   Tensors gradients_of(const Tensors& parameters, const torch::Tensor& seed,
                        bool retain_graph) const {
     const BackwardScope scope;
-    if (!has_users_function_)
+    if (!may_nest())
       return torch::autograd::grad({loss_}, parameters, {seed}, retain_graph,
                                    /*create_graph=*/false, /*allow_unused=*/true);
     const GradientsSetAside pending(parameters);
@@ -137,7 +136,7 @@ class BackwardPass {
 
   torch::Tensor loss_;
   const Replica& replica_;
-  bool has_users_function_;
+  GraphOutline graph_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -74,7 +74,11 @@ class WeightedGradients {
     auto seed = backward_seed(wide, factor, loss_scale);
     if (fraction.defined())
       seed = (seed.defined() ? seed * fraction : fraction).to(wide.options()).reshape(wide.sizes());
+    if (!seed.defined()) seed = one_like(wide);
+    auto one = std::move(one_);
     pass.run(parameters_, seed, retain_graph);
+    // A view of it may have become a parameter's gradient, which is changed in place.
+    if (one.defined() && one.storage().use_count() == 1) one_ = std::move(one);
   }
 
   /// Adds gradients that a captured step computed. They land at the same addresses in every
@@ -194,6 +198,14 @@ class WeightedGradients {
     return reference_ == 1 ? weighted : weighted.div_(reference_);
   }
 
+  /// Autograd would make a new one for each pass.
+  const torch::Tensor& one_like(const torch::Tensor& loss) {
+    const bool fits = one_.defined() && one_.dim() == loss.dim() &&
+                      one_.device() == loss.device() && one_.dtype() == loss.dtype();
+    if (!fits) one_ = at::ones_like(loss);
+    return one_;
+  }
+
   const torch::Tensor& kept_like(std::size_t index) {
     auto& kept = kept_[index];
     const auto& parameter = parameters_[index];
@@ -208,7 +220,8 @@ class WeightedGradients {
   double reference_ = 0;
   double on_host_ = 0;
   double unit_ = 0;
-  torch::Tensor on_device_, shortfall_, unapplied_fraction_;
+  torch::Tensor on_device_, shortfall_, unapplied_fraction_, one_;
+
   bool alone_;
   bool summed_ = false;
   bool pending_ = false;
