@@ -224,7 +224,7 @@ TEST_CASE("a gradient that is a view of the backward pass's first one can be sca
   const OneWeight one;
   one.opt.clip_norm(0.25);
   for (int update = 0; update < 2; ++update) {
-    one.opt.backward(one.weight.view({1}).view({}));
+    one.opt.backward(one.weight.view({1}));
     one.opt.step();
     CHECK(one.opt.gradient_norm().item<double>() == 1);
   }
