@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/types.h>
 
 #include <cmath>
@@ -55,7 +56,14 @@ namespace detail {
 
 /// The widest float that a device has.
 inline torch::Dtype wide_float(torch::Device device) {
-  return device.is_mps() ? torch::kFloat : torch::kDouble;
+  if (device.is_cpu() || device.is_cuda()) return torch::kDouble;
+  if (device.is_mps()) return torch::kFloat;
+  try {
+    const auto has = c10::impl::VirtualGuardImpl(device.type()).getDeviceCapability(device);
+    return has.capability_data.supported_scalar_types.has_Double ? torch::kDouble : torch::kFloat;
+  } catch (const c10::Error&) {
+    return torch::kDouble;  // a backend need not answer
+  }
 }
 
 inline void require_not_negative(std::string_view operation, std::string_view name, double value) {

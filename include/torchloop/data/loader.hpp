@@ -10,6 +10,7 @@
 #include <torchloop/data/range_stream.hpp>
 #include <torchloop/data/source.hpp>
 #include <torchloop/data/tensors.hpp>
+#include <torchloop/device/devices.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 {
@@ -42,8 +43,13 @@ struct LoaderState {
     // A gather from tensors is one operation, which LibTorch already spreads over threads.
     if constexpr (!is_instance<S, TensorSource>) {
       if (options.workers > 0) {
+        // The current device belongs to a thread, and a new one starts on the first.
+        auto in_worker = [make = std::move(make), device = current_device()](std::int64_t batch) {
+          const CurrentDevice current(device);
+          return make(batch);
+        };
         auto pool =
-            std::make_shared<Prefetcher<Item>>(std::move(make), plan.batches, options.workers);
+            std::make_shared<Prefetcher<Item>>(std::move(in_worker), plan.batches, options.workers);
         return [pool] { return pool->next(); };
       }
     }

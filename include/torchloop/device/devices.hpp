@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/types.h>
 
@@ -89,6 +90,29 @@ inline std::string why_chosen(const DeviceRequest& request, torch::Device device
   if (request.name != "auto") return "as asked";
   if (!device.is_cpu()) return "\"auto\" prefers an accelerator";
   return "\"auto\" found no accelerator (" + why_no_cuda() + ")";
+}
+
+/// The accelerator that a plain `torch::kCUDA` means in this thread, or else the CPU.
+inline torch::Device current_device() { return choose_device("auto"); }
+
+/// While it lives, an accelerator is this thread's current one.
+class [[nodiscard]] CurrentDevice {
+ public:
+  explicit CurrentDevice(torch::Device device) {
+    if (!device.is_cpu()) guard_.reset_device(device);
+  }
+
+ private:
+  c10::OptionalDeviceGuard guard_;
+};
+
+/// MPS, and libraries such as cuBLAS, say so only in the message of a plain error.
+inline bool is_out_of_memory(const c10::Error& error) {
+  const auto says = [&](std::string_view words) {
+    return error.msg().find(words) != std::string::npos;
+  };
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr || says("out of memory") ||
+         says("Invalid buffer size") || says("_STATUS_ALLOC_FAILED");
 }
 
 inline void synchronize(torch::Device device) {

@@ -72,6 +72,11 @@ class [[nodiscard]] NoAutocast {
   c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset};
 };
 
+/// As CUDA's autocast bans `binary_cross_entropy`, which the CPU's runs in fp32.
+inline bool is_banned_by_autocast(const c10::Error& error) {
+  return error.msg().find("unsafe to autocast") != std::string::npos;
+}
+
 inline torch::Tensor at_least_float(const torch::Tensor& tensor) {
   return c10::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(torch::kFloat) : tensor;
 }
@@ -84,9 +89,8 @@ inline void require_precision(torch::Device device, Precision precision) {
     const AutocastScope scope(device.type(), precision);
     const auto one = at::ones({1, 1}, at::device(device).dtype(torch::kFloat));
     if (at::mm(one, one).scalar_type() == dtype_of(precision)) return;
-  } catch (const c10::OutOfMemoryError&) {
-    throw;
   } catch (const c10::Error& error) {
+    if (is_out_of_memory(error)) throw;
     cause = error.msg().substr(0, error.msg().find('\n'));
   }
   fail("precision: ", device, " has no ", precision, " (", cause, ")");

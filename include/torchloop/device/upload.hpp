@@ -4,9 +4,11 @@
 #include <c10/core/StreamGuard.h>
 
 #include <memory>
+#include <mutex>
 #include <torchloop/core/any_batch.hpp>
 #include <torchloop/core/generated.hpp>
 #include <torchloop/device/devices.hpp>
+#include <unordered_map>
 #include <utility>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -18,6 +20,18 @@ inline AnyBatch to_device(AnyBatch batch, torch::Device device) {
   return batch;
 }
 
+/// The same one each time: LibTorch hands streams out in rotation, and caches memory for each.
+inline c10::Stream upload_stream(torch::Device device) {
+  static std::mutex mutex;
+  static std::unordered_map<torch::Device, c10::Stream> streams;
+  const std::scoped_lock lock(mutex);
+  if (!streams.contains(device)) {
+    streams.emplace(device,
+                    c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device));
+  }
+  return streams.at(device);
+}
+
 /// Copies the next batch from pinned memory on a side stream while the device works on this one.
 class Uploader {
  public:
@@ -25,7 +39,7 @@ class Uploader {
       : source_(std::move(source)),
         device_(device),
         backend_(device.type()),
-        side_(backend_.getStreamFromGlobalPool(device)),
+        side_(upload_stream(device)),
         arrived_(device.type()) {}
 
   std::optional<AnyBatch> next() {

@@ -18,8 +18,11 @@ class DeviceBatches {
                 const Collectives& collectives)
       : stream_(&stream),
         collectives_(collectives),
-        reached_position_(stream.open(from, {collectives.rank(), collectives.size()}, device)),
-        next_(on_device([&stream] { return stream.next(); }, device)) {}
+        device_(device),
+        next_(on_device([&stream] { return stream.next(); }, device)) {
+    const CurrentDevice current(device);
+    reached_position_ = stream.open(from, {collectives.rank(), collectives.size()}, device);
+  }
 
   DeviceBatches(BatchStream& stream, const Position& from, const Replica& replica)
       : DeviceBatches(stream, from, replica.device, replica.collectives) {}
@@ -28,6 +31,7 @@ class DeviceBatches {
   bool reached_position() const { return reached_position_; }
 
   std::optional<AnyBatch> next() {
+    const CurrentDevice current(device_);
     if (!collectives_.several() || stream_->sharded()) return next_();
     auto batch = ended_ ? std::nullopt : next_();
     ended_ = !batch;
@@ -49,8 +53,9 @@ class DeviceBatches {
 
   std::unique_ptr<BatchStream, Close> stream_;
   Collectives collectives_;
-  bool reached_position_;
+  torch::Device device_;
   Next<AnyBatch> next_;
+  bool reached_position_ = false;
   AnyBatch filler_;
   bool ended_ = false;
 };

@@ -34,6 +34,11 @@ class MicroBatcher {
         else run_slices(function, state, batch, limit_, overlap);
       } catch (const c10::Error& error) {
         explain_one_sample(error);
+        require(
+            !is_banned_by_autocast(error),
+            "precision: this device's autocast bans binary_cross_entropy. Use "
+            "binary_cross_entropy_with_logits, "
+            "or call it inside tl::AutocastScope scope(rt.device().type(), tl::Precision::fp32)");
         throw;
       }
     };
@@ -86,10 +91,10 @@ class MicroBatcher {
         run_slices(function, state, again ? kept_[next].clone() : batch, found_limit,
                    /*overlap=*/false);
         ++next;
-      } catch (const c10::OutOfMemoryError&) {
+      } catch (const c10::Error& error) {
         const auto samples = kept_[next].info.samples;
         const auto tried = found_limit > 0 ? std::min(found_limit, samples) : samples;
-        if (tried <= 1) throw;
+        if (!is_out_of_memory(error) || tried <= 1) throw;
         found_limit = (tried + 1) / 2;
         // A broken backward pass leaves part of a gradient, so the whole update starts again.
         if (state.training) state.runtime->discard_pending();
@@ -106,6 +111,7 @@ class MicroBatcher {
                          std::int64_t limit, bool overlap) {
     auto& runtime = *state.runtime;
     const auto& replica = *runtime.replica;
+    const CurrentDevice current(replica.device);
     const auto scope = autocast_unless_fp32(replica.device, replica.precision);
     const auto samples = batch.info.samples;
     state.batch = batch.info;

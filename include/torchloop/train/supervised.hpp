@@ -2,6 +2,7 @@
 
 #include <string>
 #include <torchloop/device/placement.hpp>
+#include <torchloop/device/precision.hpp>
 #include <torchloop/metrics/divisor.hpp>
 #include <torchloop/metrics/functions.hpp>
 #include <torchloop/runtime/model.hpp>
@@ -41,11 +42,24 @@ struct Scoring {
   Divisor loss;
 };
 
+/// Calls a loss or a metric. One that the device's autocast bans runs in fp32, as on a CPU.
+template <class Function>
+auto compute(Function& function, const auto& output, const torch::Tensor& target) {
+  try {
+    return function(output, target);
+  } catch (const c10::Error& error) {
+    if (!is_banned_by_autocast(error)) throw;
+  }
+  const NoAutocast no_autocast;
+  const auto wide_target = at_least_float(target);
+  return function(output, wide_target);
+}
+
 /// A function's value, and how much it counts.
 template <class Function>
 auto score(const Scoring& scoring, Function& function, const auto& output,
            const torch::Tensor& target, const Divisor& divisor, bool exact = false) {
-  auto result = function(output, target);
+  auto result = compute(function, output, target);
   if constexpr (std::same_as<decltype(result), WeightedMean>)
     return std::pair(result.value, std::optional<Weight>(result.weight));
   else return std::pair(std::move(result), scoring.weight(divisor, target, exact));
