@@ -4,8 +4,10 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <torchloop/backends/stale_graphs.hpp>
 #include <torchloop/checkpoint/saved_optimizer.hpp>
 #include <torchloop/core/batch_operations.hpp>
+#include <torchloop/device/after_replay.hpp>
 #include <torchloop/device/capture.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
 #include <torchloop/train/step.hpp>
@@ -16,6 +18,9 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Decides when a step is run, recorded or replayed. It knows nothing of any one kind of device.
+///
+/// Its recordings share one stream and one pool of memory. So each replay's results are used up
+/// before the next replay, and the recordings are only ever dropped all at once.
 class Replayer {
  public:
   using Body = std::function<void(Step&, const Tensors&)>;
@@ -30,27 +35,16 @@ class Replayer {
     const auto& state = Access::state(step);
     if (find_) capturer_ = std::exchange(find_, nullptr)(state.runtime->replica->device);
     for (const auto& updater : state.runtime->optimizers) {
-      if (!updater->capturer) updater->capturer = capturer_;
+      if (capturer_ && !updater->capturer) updater->capturer = capturer_->another();
     }
-    if (!capturer_ || !state.training || state.samples == 0) {
-      body(step, batch);
-      return;
-    }
-    if (!recordings_.empty() && fingerprint(*state.runtime) != fingerprint_) recordings_.clear();
-    auto shapes = shapes_of(batch);
-    if (depends_on_rows_) shapes.insert(shapes.end(), {-1, state.first_row, state.batch.samples});
-    if (const auto found = recordings_.find(shapes); found != recordings_.end()) {
-      replay(step, found->second, batch);
-    } else if (recordings_.size() == most_graphs) {
-      body(step, batch);
-    } else if (sightings_of(shapes)++ < warm_ups) {
-      // A real step, so warming up changes no result.
-      Tape tape;
-      capturer_->warm_up([&] { write(state, tape, batch, body); });
-      depends_on_rows_ = depends_on_rows_ || tape.depends_on_rows;
-      play(step, tape);
-    } else {
-      replay(step, record(state, shapes, batch, body), batch);
+    try {
+      if (capturer_ && state.training && state.samples > 0) train(step, batch, body);
+      else body(step, batch);
+    } catch (...) {
+      // A capture that failed has taken the workspace along, and a step that ran out of memory can
+      // use the pool's.
+      start_over();
+      throw;
     }
   }
 
@@ -60,8 +54,48 @@ class Replayer {
   struct Recording {
     Tensors inputs;
     Tape tape;
+    std::vector<AfterReplay> changes;
     std::unique_ptr<Graph> graph;
   };
+
+  void train(Step& step, const Tensors& batch, const Body& body) {
+    const auto& state = Access::state(step);
+    if (is_outdated(*state.runtime)) {
+      start_over();
+      watch(*state.runtime);
+    }
+    auto shapes = shapes_of(batch);
+    if (depends_on_rows_) shapes.insert(shapes.end(), {-1, state.first_row, state.batch.samples});
+    const bool has_room = recordings_.size() < most_graphs;
+    if (const auto found = recordings_.find(shapes); found != recordings_.end()) {
+      replay(step, found->second, batch);
+    } else if (has_room && sightings_of(shapes)++ >= warm_ups) {
+      replay(step, record(state, shapes, batch, body), batch);
+    } else {
+      // A real step, so warming up changes no result. Through a tape, its gradients land where a
+      // replay's do, and the update's graph serves both.
+      Tape tape;
+      const auto work = [&] { write(state, tape, batch, body); };
+      has_room ? capturer_->warm_up(work) : work();
+      depends_on_rows_ = depends_on_rows_ || tape.depends_on_rows;
+      play(step, tape);
+    }
+  }
+
+  bool is_outdated(const RuntimeState& runtime) const {
+    return fingerprint(runtime) != fingerprint_ ||
+           std::ranges::any_of(recordings_, [](const auto& entry) {
+             return std::ranges::any_of(entry.second.changes, lost_its_owner);
+           });
+  }
+
+  static bool lost_its_owner(const AfterReplay& after) { return after.owner.expired(); }
+
+  /// With new warm-ups, since a changed step has other kernels for its libraries to set up.
+  void start_over() {
+    recordings_.clear();
+    sightings_.clear();
+  }
 
   static Key shapes_of(const Tensors& batch) {
     Key key;
@@ -118,8 +152,25 @@ class Replayer {
     for (const auto& tensor : batch) {
       recording.inputs.push_back(tensor.defined() ? tensor.detach().clone() : tensor);
     }
-    recording.graph =
-        capturer_->capture([&] { write(state, recording.tape, recording.inputs, body); });
+    const auto capture = [&] {
+      ChangesInReplays::recording = &recording.changes;
+      const auto ended = c10::make_scope_exit([] { ChangesInReplays::recording = nullptr; });
+      recording.graph = capturer_->capture(
+          [&] { write(state, recording.tape, recording.inputs, body); },
+          recordings_.empty() ? nullptr : recordings_.begin()->second.graph.get());
+    };
+    try {
+      if (has_stale_node(weights_, capturer_->stream()))
+        despite_stale_nodes(at::globalContext(), capture);
+      else capture();
+    } catch (c10::Error& error) {
+      if (!is_out_of_memory(error))
+        error.add_context(
+            "captured: the step ran, but cannot be recorded. It must not read a tensor on the "
+            "host, or copy one to the device");
+      throw;
+    }
+    std::erase_if(recording.changes, lost_its_owner);  // the step's own local variables
     watch(*state.runtime);
     return recordings_[shapes] = std::move(recording);
   }
@@ -129,6 +180,7 @@ class Replayer {
       if (batch[i].defined()) overwrite(recording.inputs[i], batch[i]);
     }
     recording.graph->replay();
+    for (const auto& after : recording.changes) after.change();
     play(step, recording.tape);
   }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/partial_sums.hpp>
+#include <torchloop/device/after_replay.hpp>
 #include <torchloop/metrics/sum.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -17,10 +18,8 @@ class Accumulator {
   template <class... Values>
     requires(sizeof...(Values) == N)
   void add(const Values&... values) {
-    auto sums = state_.sums;  // so that a bad value changes none of them
-    std::size_t index = 0;
-    (sums[index++].add(values), ...);
-    state_ = {std::move(sums)};
+    if (detail::ChangesInReplays::recording == nullptr) return add_now(values...);
+    changes_.apply([this, ... terms = detail::Sum::term_of(values)] { add_now(terms...); });
   }
 
   /// Reads a sum, which waits for the device that holds it.
@@ -30,7 +29,9 @@ class Accumulator {
   }
 
   /// Sets all sums to 0.
-  void reset() { state_ = {}; }
+  void reset() {
+    changes_.apply([this] { state_ = {}; });
+  }
 
   /// Saves the sums, for `Runtime::track`. On another number of processes they resume to the same
   /// total.
@@ -52,6 +53,15 @@ class Accumulator {
 
  private:
   friend detail::Access;
+
+  void add_now(const auto&... values) {
+    auto sums = state_.sums;  // so that a bad value changes none of them
+    std::size_t index = 0;
+    (sums[index++].add(values), ...);
+    state_ = {std::move(sums)};
+  }
+
+  detail::ChangesInReplays changes_;
   struct Sums {
     std::array<detail::Sum, N> sums{};
     /// From `Runtime::sum` until the next `add`.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/partial_sums.hpp>
+#include <torchloop/device/after_replay.hpp>
 #include <torchloop/metrics/functions.hpp>
 #include <torchloop/metrics/targets.hpp>
 
@@ -26,11 +27,10 @@ class ConfusionMatrix {
                     " classes, got an output of shape ", output.sizes());
     const auto known = truth.clamp(0, classes - 1);
     const auto cells = known * classes + output.argmax(1).flatten();
-    state_.counts = state_.counts.to(output.device())
-                        .flatten()
-                        .index_add(0, cells, (known == truth).to(torch::kLong))
-                        .view({classes, classes});
-    state_.of_all_processes = false;
+    changes_.apply([this, cells, counted = (known == truth).to(torch::kLong)] {
+      const auto counts = state_.counts.to(cells.device());
+      state_ = {counts.flatten().index_add(0, cells, counted).view_as(counts)};
+    });
   }
 
   /// On the CPU: a row for each true class, a column for each predicted one.
@@ -44,7 +44,9 @@ class ConfusionMatrix {
   torch::Tensor f1() const { return hits_over(0.5, 0.5); }
 
   /// Sets all counts to 0.
-  void reset() { state_ = {at::zeros_like(state_.counts)}; }
+  void reset() {
+    changes_.apply([this] { state_ = {at::zeros_like(state_.counts)}; });
+  }
 
   /// Saves the counts, for `Runtime::track`.
   void save(State& state) const {
@@ -69,6 +71,7 @@ class ConfusionMatrix {
     return (cells.diagonal() / (cells.sum(0) * predicted + cells.sum(1) * actual)).nan_to_num(0);
   }
 
+  detail::ChangesInReplays changes_;
   struct Counts {
     torch::Tensor counts;
     /// From `Runtime::sum` until the next `add`.

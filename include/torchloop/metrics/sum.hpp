@@ -21,15 +21,23 @@ class Sum {
 
   /// Adds all elements of `tensor`.
   void add(const torch::Tensor& tensor) {
-    require(tensor.defined(), "Accumulator: cannot add an undefined tensor");
-    require(!tensor.is_complex(),
-            "Accumulator: cannot add a complex tensor; add its real and imaginary parts");
-    const bool whole = c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
-    const auto dtype = whole ? torch::kLong : wide_float(tensor.device());
+    const auto dtype = type_of_sum(tensor);
+    const bool whole = dtype == torch::kLong;
     const auto term = tensor.dim() == 0 ? tensor : tensor.detach().sum(dtype);
     if (term.is_cpu()) whole ? add(term.item<std::int64_t>()) : add(term.item<double>());
     else if (whole) add_on_device(device_whole_, whole_, term.detach(), 1, dtype);
     else add_on_device(device_real_, real_, term.detach(), 1, dtype);
+  }
+
+  /// What adds as much as `value` does now, however that changes later.
+  static torch::Tensor term_of(const torch::Tensor& value) {
+    const auto dtype = type_of_sum(value);
+    return value.detach().sum(dtype);
+  }
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  static T term_of(T value) {
+    return value;
   }
 
   void add_scaled(const Number& number, double factor) {
@@ -60,6 +68,14 @@ class Sum {
   }
 
  private:
+  static torch::Dtype type_of_sum(const torch::Tensor& tensor) {
+    require(tensor.defined(), "Accumulator: cannot add an undefined tensor");
+    require(!tensor.is_complex(),
+            "Accumulator: cannot add a complex tensor; add its real and imaginary parts");
+    const bool whole = c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+    return whole ? torch::kLong : wide_float(tensor.device());
+  }
+
   std::int64_t read_whole() const {
     return whole_ + (device_whole_.defined() ? device_whole_.item<std::int64_t>() : 0);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <memory>
@@ -24,18 +25,26 @@ class UpdateGraph {
     optimizer.publish_rates(gradients.front().device());
     auto signature = signature_of(optimizer, clipping);
     if (signature != signature_) {
+      // Recording waits for the device, so an update that keeps changing is recorded ever later.
+      if (graph_) warm_ups_ = std::min(2 * warm_ups_, most_warm_ups);
       graph_.reset();
       signature_ = std::move(signature);
+      warmed_up_ = 0;
+    }
+    if (warmed_up_ < warm_ups_) {
       capturer.warm_up(update);
+      ++warmed_up_;
       return norm_;
     }
-    if (!graph_) graph_ = capturer.capture(update);
+    if (!graph_) graph_ = capturer.capture(update, nullptr);
     graph_->replay();
     optimizer.mark_changed();
     return norm_;
   }
 
  private:
+  static constexpr int most_warm_ups = 1024;
+
   static std::vector<std::uint64_t> signature_of(FusedOptimizer& optimizer,
                                                  const Clipping& clipping) {
     std::vector<std::uint64_t> signature{std::bit_cast<std::uint64_t>(clipping.max_value),
@@ -64,6 +73,8 @@ class UpdateGraph {
   std::unique_ptr<Graph> graph_;
   std::vector<std::uint64_t> signature_;
   torch::Tensor norm_;
+  int warm_ups_ = 1;
+  int warmed_up_ = 0;
 };
 
 }}}  // namespace torchloop::v1::detail
