@@ -18,9 +18,13 @@ torchloop_header_only_program(two_units)
 add_executable(release_0_1 compat/release_0_1.cpp)
 torchloop_header_only_program(release_0_1)
 
-add_library(test_support OBJECT support/main.cpp support/simulated.cpp)
-set_target_properties(test_support PROPERTIES UNITY_BUILD ON)
+add_library(simulated STATIC support/simulated.cpp support/simulated_graphs.cpp)
+set_target_properties(simulated PROPERTIES UNITY_BUILD ON)
+torchloop_program(simulated)
+
+add_library(test_support OBJECT support/main.cpp)
 torchloop_program(test_support Catch2::Catch2)
+target_link_libraries(test_support PUBLIC simulated)
 
 # A built-in callback as a user's own: under another name, outside the namespace, on public headers.
 set(average_header ${PROJECT_SOURCE_DIR}/include/torchloop/callbacks/weight_average.hpp)
@@ -55,7 +59,7 @@ set_target_properties(plugin PROPERTIES CXX_VISIBILITY_PRESET hidden
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_executable(driver ${driver_sources})
 set_target_properties(driver PROPERTIES UNITY_BUILD ON)
-torchloop_program(driver ${CMAKE_DL_LIBS})
+torchloop_program(driver simulated ${CMAKE_DL_LIBS})
 
 set(TORCHLOOP_PYTHON python3 CACHE STRING "A Python that has tests/requirements.txt")
 file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)

@@ -1,10 +1,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/cuda.h>
 #include <torch/library.h>
 
-#include <cstring>
 #include <functional>
 #include <vector>
 
@@ -16,18 +14,12 @@ namespace simulated {
 namespace {
 
 using hardware::machine;
-using Recording = std::vector<std::function<void()>>;
-
-Recording& recording() {
-  static Recording operations;
-  return operations;
-}
 
 void launch(const std::function<void()>& work) {
   const at::AutoDispatchBelowADInplaceOrView plain;
   ++counters().operations;
   work();
-  if (machine().capturing) recording().push_back(work);
+  if (machine().capturing != nullptr) machine().capturing->operations.push_back(work);
 }
 
 hardware::Block& block_of(const at::Tensor& tensor) {
@@ -38,12 +30,19 @@ hardware::Block& block_of(const at::Tensor& tensor) {
 at::Tensor on_host(const at::Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
   const auto& block = block_of(tensor);
-  if (block.stream != hardware::current_stream) {
+  if (block.stream != hardware::current_stream &&
+      (hardware::is_pooled(block.stream) || hardware::is_pooled(hardware::current_stream))) {
     TORCH_CHECK(block.born <= machine().waited, "a side stream's tensor was used with no event");
     TORCH_CHECK(block.recorded, "a side stream's tensor was used with no record_stream");
   }
+  // A recording has only the address, and does not keep the tensor alive.
+  auto* const recording = machine().capturing;
+  void* const address = tensor.storage().mutable_data();
+  if (recording != nullptr && block.pool != recording->pool)
+    recording->borrowed[address] = block.born;
   auto data = c10::InefficientStdFunctionContext::makeDataPtr(
-      tensor.storage().mutable_data(), [alive = tensor.storage()](void*) {}, c10::kCPU);
+      address, [alive = recording != nullptr ? c10::Storage() : tensor.storage()](void*) {},
+      c10::kCPU);
   c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(data),
                        c10::GetDefaultCPUAllocator(), /*resizable=*/true);
   auto host = at::detail::make_tensor<c10::TensorImpl>(
@@ -53,13 +52,19 @@ at::Tensor on_host(const at::Tensor& tensor) {
   return host;
 }
 
+at::ScalarType supported(std::optional<at::ScalarType> dtype) {
+  const auto type = c10::dtype_or_default(dtype);
+  TORCH_CHECK(machine().traits.doubles || type != at::kDouble, "simulated: there are no doubles");
+  return type;
+}
+
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                          std::optional<at::Device> on, std::optional<bool>) {
   const c10::OptionalDeviceGuard current(on);
   return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(hardware::type),
                                            c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
-                                           c10::dtype_or_default(dtype));
+                                           supported(dtype));
 }
 
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
@@ -68,7 +73,7 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
   const c10::OptionalDeviceGuard current(on);
   return at::detail::empty_generic(sizes, c10::GetAllocator(hardware::type),
                                    c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
-                                   c10::dtype_or_default(dtype), format);
+                                   supported(dtype), format);
 }
 
 void take_memory(const at::Tensor& tensor, const at::Tensor& from) {
@@ -98,10 +103,13 @@ at::Tensor& set_storage(at::Tensor& tensor, at::Storage storage, std::int64_t of
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (to.is_cpu()) hardware::host_waits();
   if (from.is_cpu()) {
-    TORCH_CHECK(!machine().capturing, "an upload during a capture");
+    TORCH_CHECK(machine().capturing == nullptr, "an upload during a capture");
     ++counters().uploads;
     const bool pinned = machine().pinned.contains(from.storage().data());
-    counters().side_uploads += non_blocking && pinned && hardware::current_stream == 1 ? 1 : 0;
+    if (non_blocking && pinned && hardware::is_pooled(hardware::current_stream)) {
+      ++counters().side_uploads;
+      counters().upload_streams |= std::uint64_t{1} << hardware::current_stream;
+    }
   }
   launch([source = on_host(from), target = on_host(to)] { target.copy_(source); });
   return to;
@@ -138,11 +146,29 @@ c10::Device common_device(const c10::OperatorHandle& operation,
   return common.value_or(device(hardware::current_device));
 }
 
+/// As cuBLAS takes a workspace for each stream, and cuDNN times its kernels for each new problem.
+void set_libraries_up(const std::string& operation, const torch::jit::Stack& arguments) {
+  if (operation == "aten::mm" || operation == "aten::addmm") {
+    const auto workspace =
+        machine().workspaces.try_emplace(hardware::current_stream, ++machine().clock).first->second;
+    if (machine().capturing != nullptr) machine().capturing->workspace = workspace;
+  } else if (operation.starts_with("aten::convolution")) {
+    auto problem = operation;
+    for (const auto& value : arguments) {
+      if (!value.isTensor()) problem += c10::str(value);
+      else if (value.toTensor().defined()) problem += c10::str(value.toTensor().sizes());
+    }
+    TORCH_CHECK(!machine().searched.insert(problem).second || machine().capturing == nullptr,
+                "a convolution searched for its kernel during a capture");
+  }
+}
+
 void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack) {
   const auto& schema = operation.schema();
   auto arguments = torch::jit::pop(*stack, schema.arguments().size());
   const auto given = tensors_in(arguments);
   const auto where = common_device(operation, given);
+  set_libraries_up(schema.name(), arguments);
   std::map<const void*, at::Tensor> host_of, device_of;
   for (const auto& tensor : given) {
     const auto& host =
@@ -186,13 +212,17 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
       return tensor;
     }));
   }
-  if (!machine().capturing) return;
-  recording().emplace_back([call, outputs] {
+  if (machine().capturing == nullptr) return;
+  machine().capturing->operations.emplace_back([call, outputs] {
     const auto fresh = tensors_in(call());
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].defined()) outputs[i].copy_(fresh[i]);
     }
   });
+}
+
+void banned(const c10::OperatorHandle& operation, torch::jit::Stack*) {
+  TORCH_CHECK(false, operation.schema().name(), " is unsafe to autocast");
 }
 
 torch::CppFunction host_kernel() {
@@ -233,51 +263,8 @@ void register_kernels() {
   KERNEL_PRIVATEUSEONE(addmm, lower_precision_fp)
   KERNEL_PRIVATEUSEONE(matmul, lower_precision_fp)
   KERNEL_PRIVATEUSEONE(conv2d, lower_precision_fp)
+  cast->impl("binary_cross_entropy", torch::CppFunction::makeFromBoxedFunction<&banned>());
 }
-
-struct Graph final : torchloop::detail::Graph {
-  void replay() override {
-    const at::AutoDispatchBelowADInplaceOrView plain;
-    ++counters().replays;
-    for (const auto& operation : operations) operation();
-  }
-  Recording operations;
-};
-
-struct Capturer final : torchloop::detail::Capturer {
-  void warm_up(const std::function<void()>& work) override { work(); }
-
-  std::unique_ptr<torchloop::detail::Graph> capture(const std::function<void()>& work) override {
-    // The work does run, for its shapes, and is then taken back.
-    std::map<std::int64_t, std::string> before;
-    for (const auto& [data, block] : machine().blocks) {
-      before[block.born].assign(static_cast<const char*>(data), block.bytes);
-    }
-    std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator(),
-                                          hardware::generator(0), hardware::generator(1)};
-    std::vector<at::Tensor> random;
-    random.reserve(generators.size());
-    for (const auto& generator : generators) random.push_back(generator.get_state());
-    recording().clear();
-    machine().capturing = true;
-    const auto take_back = c10::make_scope_exit([&] {
-      machine().capturing = false;
-      for (const auto& [data, block] : machine().blocks) {
-        if (before.contains(block.born)) {
-          before[block.born].copy(static_cast<char*>(data), block.bytes);
-        } else {
-          std::memset(data, 0xff, block.bytes);
-        }
-      }
-      for (std::size_t i = 0; i < random.size(); ++i) generators[i].set_state(random[i]);
-    });
-    work();
-    ++counters().captures;
-    auto graph = std::make_unique<Graph>();
-    graph->operations = std::move(recording());
-    return graph;
-  }
-};
 
 }  // namespace
 
@@ -312,8 +299,7 @@ torch::Device device(int index) { return {hardware::type, static_cast<c10::Devic
 Counters& counters() { return machine().counters; }
 std::int64_t used_bytes() { return machine().used; }
 
-std::shared_ptr<torchloop::detail::Capturer> find_capturer(c10::Device on) {
-  return on.type() == hardware::type ? std::make_shared<Capturer>() : nullptr;
-}
+WithTraits::WithTraits(const Traits& traits) { machine().traits = traits; }
+WithTraits::~WithTraits() { machine().traits = {}; }
 
 }  // namespace simulated

@@ -5,8 +5,10 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <torch/version.h>
 
 #include <array>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <set>
@@ -19,11 +21,43 @@ namespace simulated::hardware {
 
 inline constexpr auto type = c10::DeviceType::PrivateUse1;
 
+/// As on CUDA: stream 0 is the default one, and the next 32 are handed out in rotation. Those above
+/// belong to recorders.
+inline constexpr c10::StreamId pooled_streams = 32;
+inline bool is_pooled(c10::StreamId stream) { return stream >= 1 && stream <= pooled_streams; }
+
+/// The memory of graphs. What a recording frees stays here, since each replay writes to it, and
+/// a later recording into the same pool may get it.
+struct GraphPool {
+  ~GraphPool();
+
+  /// An idle block, whose size it leaves in `bytes`, or null. Blocks are not split, so one that is
+  /// much too large is left.
+  void* reuse(std::size_t& bytes) {
+    const auto block = idle.lower_bound(bytes);
+    if (block == idle.end() || block->first > 2 * bytes) return nullptr;
+    bytes = block->first;
+    return idle.extract(block).mapped();
+  }
+
+  std::multimap<std::size_t, void*> idle;
+};
+
 struct Block {
   std::size_t bytes = 0;
   c10::StreamId stream = 0;
   std::int64_t born = 0;
+  std::shared_ptr<GraphPool> pool{};
   bool recorded = false;
+};
+
+struct Recording {
+  c10::StreamId stream = 0;
+  std::shared_ptr<GraphPool> pool{};
+  std::vector<std::function<void()>> operations{};
+  /// What a replay needs and does not own: blocks by their birth, and its stream's workspace.
+  std::map<void*, std::int64_t> borrowed{};
+  std::int64_t workspace = 0;
 };
 
 struct Machine {
@@ -32,10 +66,16 @@ struct Machine {
   std::set<const void*> pinned;
   std::int64_t used = 0;
   std::int64_t clock = 0;
-  /// Until when the main stream has waited for the side stream.
+  /// Until when other streams have waited for the pooled ones.
   std::int64_t waited = 0;
+  c10::StreamId streams_given = 0;
+  /// When each stream's matrix products got their workspace.
+  std::map<c10::StreamId, std::int64_t> workspaces;
+  /// The convolutions for which a kernel has been searched.
+  std::set<std::string> searched;
   Counters counters;
-  bool capturing = false;
+  Traits traits;
+  Recording* capturing = nullptr;
 };
 
 inline Machine& machine() {
@@ -43,11 +83,18 @@ inline Machine& machine() {
   return *instance;
 }
 
+inline GraphPool::~GraphPool() {
+  for (const auto& [bytes, data] : idle) {
+    machine().used -= static_cast<std::int64_t>(bytes);
+    c10::free_cpu(data);
+  }
+}
+
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local c10::StreamId current_stream = 0;
 
 inline void host_waits() {
-  TORCH_CHECK(!machine().capturing, "the host waited for the device during a capture");
+  TORCH_CHECK(machine().capturing == nullptr, "the host waited for the device during a capture");
   ++machine().counters.waits;
 }
 
@@ -55,19 +102,32 @@ struct Memory final : c10::Allocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     auto& state = machine();
     const std::scoped_lock lock(state.mutex);
+    const auto pool = state.capturing != nullptr ? state.capturing->pool : nullptr;
+    void* data = pool ? pool->reuse(bytes) : nullptr;
+    if (data == nullptr) data = take(bytes);
+    state.blocks[data] = {bytes, current_stream, ++state.clock, pool};
+    return {data, data, &release, c10::Device(type, current_device)};
+  }
+
+  static void* take(std::size_t bytes) {
+    auto& state = machine();
     const auto needed = state.used + static_cast<std::int64_t>(bytes);
-    TORCH_CHECK_WITH(OutOfMemoryError, needed <= state.counters.byte_limit,
-                     "simulated: out of memory");
-    void* data = c10::alloc_cpu(std::max<std::size_t>(bytes, 1));
-    state.blocks[data] = {bytes, current_stream, ++state.clock};
+    const bool fits = needed <= state.counters.byte_limit;
+    TORCH_CHECK(fits || state.traits.typed_out_of_memory, "simulated backend out of memory");
+    TORCH_CHECK_WITH(OutOfMemoryError, fits, "simulated: no room");
     state.used = needed;
     state.counters.peak_bytes = std::max(state.counters.peak_bytes, needed);
-    return {data, data, &release, c10::Device(type, current_device)};
+    return c10::alloc_cpu(std::max<std::size_t>(bytes, 1));
   }
 
   static void release(void* data) {
     const std::scoped_lock lock(machine().mutex);
-    machine().used -= static_cast<std::int64_t>(machine().blocks.extract(data).mapped().bytes);
+    const auto block = machine().blocks.extract(data).mapped();
+    if (block.pool) {
+      block.pool->idle.emplace(block.bytes, data);
+      return;
+    }
+    machine().used -= static_cast<std::int64_t>(block.bytes);
     c10::free_cpu(data);
   }
 
@@ -115,20 +175,37 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(c10::Device on) const override { return stream(on, current_stream); }
   c10::Stream getDefaultStream(c10::Device on) const override { return stream(on, 0); }
-  c10::Stream getStreamFromGlobalPool(c10::Device on, bool) const override { return stream(on, 1); }
+  c10::Stream getStreamFromGlobalPool(c10::Device on, bool) const override {
+    return stream(on, machine().streams_given++ % pooled_streams + 1);
+  }
   c10::Stream exchangeStream(c10::Stream to) const override {
     return stream(to.device(), std::exchange(current_stream, to.id()));
   }
   void synchronizeDevice(c10::DeviceIndex) const override { host_waits(); }
 
-  // An event is the time at which it was recorded on the side stream.
+#if TORCH_VERSION_MINOR >= 14
+  bool isStreamCapturing(const c10::Stream& on) const override {
+    return machine().capturing != nullptr && machine().capturing->stream == on.id();
+  }
+#endif
+
+  c10::DeviceCapability getDeviceCapability(c10::Device) const override {
+    c10::DeviceCapability all;
+    if (!machine().traits.doubles)
+      all.capability_data.capability_bits &= ~(1ULL << c10::kIndex_Double);
+    return all;
+  }
+
+  // An event is the time at which it was recorded on a pooled stream.
   void record(void** event, const c10::Stream& on, c10::DeviceIndex,
               c10::EventFlag) const override {
     if (*event == nullptr) *event = new std::int64_t;
-    *static_cast<std::int64_t*>(*event) = on.id() == 1 ? machine().clock : 0;
+    *static_cast<std::int64_t*>(*event) = is_pooled(on.id()) ? machine().clock : 0;
   }
   void block(void* event, const c10::Stream& on) const override {
-    if (on.id() == 0) {
+    TORCH_CHECK(machine().capturing == nullptr || machine().capturing->stream == on.id(),
+                "another stream waited for one that is being captured");
+    if (!is_pooled(on.id())) {
       machine().waited = std::max(machine().waited, *static_cast<std::int64_t*>(event));
     }
   }
