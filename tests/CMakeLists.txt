@@ -56,6 +56,10 @@ target_link_options(plugin PRIVATE LINKER:-z,nodelete)
 set_target_properties(plugin PROPERTIES CXX_VISIBILITY_PRESET hidden
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+add_library(faulty_file_system MODULE support/faulty_file_system.cpp)
+target_compile_features(faulty_file_system PRIVATE cxx_std_20)
+set_target_properties(faulty_file_system PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_executable(driver ${driver_sources})
 set_target_properties(driver PROPERTIES UNITY_BUILD ON)
@@ -70,8 +74,8 @@ foreach(source IN LISTS python_tests)
                        ENVIRONMENT TORCHLOOP_BUILD=${PROJECT_BINARY_DIR})
 endforeach()
 # These keep both cores busy, and OpenMP and MPI crawl when they must share them.
-set_tests_properties(test_distributed test_examples test_interchange test_release_0_1
-                     PROPERTIES PROCESSORS 2)
+set_tests_properties(test_accelerator test_distributed test_examples test_interchange test_launchers
+                     test_release_0_1 PROPERTIES PROCESSORS 2)
 
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp)
 torchloop_program(loader_tests test_support Catch2::Catch2)

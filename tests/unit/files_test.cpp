@@ -113,7 +113,7 @@ TEST_CASE("a write removes the partial files of dead writers, and no others") {
                                  "a.pt", "b.safetensors", "c.csv"};
   const auto on_another_machine =
       tl::detail::File::to_lock(folder / *expected.insert(partial("a.pt", ended_process())).first);
-  REQUIRE(on_another_machine.try_lock());
+  REQUIRE(on_another_machine.try_lock() == tl::detail::Lock::taken);
   for (const auto* name : {"a.pt", "a.pt", "b.safetensors", "c.csv"})
     partial(name, ended_process());
   Usual usual;

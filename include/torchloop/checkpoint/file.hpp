@@ -119,6 +119,8 @@ inline State read_checkpoint(const std::filesystem::path& path) {
       state.set(stored.name, tensor);
     }
     require(checksum_digits(crc) == expected, "its checksum does not match");
+  } catch (const SystemFailure&) {
+    throw;
   } catch (const Failure& failure) {
     throw Damaged(text_of("checkpoint: cannot use ", bytes.name, ": ", failure.what()));
   }

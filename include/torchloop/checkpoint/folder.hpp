@@ -35,7 +35,13 @@ class CheckpointFolder {
   [[nodiscard]] File lock() const {
     make_folder(path_);
     auto lock = File::to_append(path_ / ".lock");
-    require(lock.try_lock(), "Checkpointing: another run is using ", path_.string());
+    const auto outcome = lock.try_lock();
+    require(outcome != Lock::held_by_another, "Checkpointing: another run is using ",
+            path_.string());
+    if (outcome == Lock::unsupported) {
+      TORCH_WARN("Checkpointing: the file system of ", path_.string(),
+                 " has no locks, so nothing keeps a second run out of that folder");
+    }
     // A run that was killed may have left what it was writing.
     for (const auto& name : names()) {
       const bool ours = name.starts_with(regular_prefix) || name.starts_with(best_name) ||

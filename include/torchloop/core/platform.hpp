@@ -26,6 +26,15 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// A system call that failed. That says nothing of what a file holds.
+class SystemFailure : public Failure {
+ public:
+  using Failure::Failure;
+};
+
+/// Some file systems of clusters have no locks.
+enum class Lock : std::uint8_t { taken, held_by_another, unsupported };
+
 class File {
  public:
   static File to_read(const std::filesystem::path& path) { return {path, O_RDONLY}; }
@@ -64,19 +73,23 @@ class File {
     check(::lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) >= 0, "seek in");
   }
 
-  void sync() const { check(::fsync(descriptor_) == 0, "sync"); }
+  /// Some file systems cannot sync a folder, and some nothing at all. They have no more to offer.
+  void sync() const {
+    check(::fsync(descriptor_) == 0 || errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP ||
+              errno == leaked_not_supported,
+          "sync");
+  }
 
-  /// Like `try_lock`, but also false where the file system has no locks.
-  bool lock_if_possible() const { return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0; }
-
-  /// False where another holds the lock. It ends with this object, or with the process.
-  bool try_lock() const {
-    const bool locked = lock_if_possible();
-    check(locked || errno == EWOULDBLOCK, "lock");
-    return locked;
+  /// The lock ends with this object, or with the process.
+  Lock try_lock() const {
+    if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return Lock::taken;
+    return errno == EWOULDBLOCK ? Lock::held_by_another : Lock::unsupported;
   }
 
  private:
+  /// ENOTSUPP, which is meant to stay inside Linux.
+  static constexpr int leaked_not_supported = 524;
+
   File(std::filesystem::path path, int flags)
       : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
     check(descriptor_ >= 0, "open");
@@ -91,7 +104,7 @@ class File {
   void check(bool succeeded, const char* verb) const {
     if (succeeded) return;
     const auto cause = std::generic_category().message(errno);
-    fail("cannot ", verb, " ", path_.string(), ": ", cause);
+    throw SystemFailure(text_of("cannot ", verb, " ", path_.string(), ": ", cause));
   }
 
   std::size_t transferred(ssize_t result, const char* verb) const {
@@ -109,9 +122,8 @@ inline int process_id() { return ::getpid(); }
 inline bool process_exists(int id) { return ::kill(id, 0) == 0 || errno != ESRCH; }
 
 #ifdef __x86_64__
-/// Takes all whole eight-byte words off `bytes`, with the CRC-32C instruction of SSE 4.2.
-[[gnu::target("sse4.2")]] inline std::uint32_t crc32c_of_words(std::string_view& bytes,
-                                                               std::uint32_t crc) {
+[[gnu::target("sse4.2")]] inline std::uint32_t crc32c_by_sse(std::string_view& bytes,
+                                                             std::uint32_t crc) {
   std::uint64_t wide = crc;
   const auto whole = bytes.substr(0, bytes.size() / 8 * 8);
   for (std::size_t at = 0; at < whole.size(); at += 8) {
@@ -121,6 +133,11 @@ inline bool process_exists(int id) { return ::kill(id, 0) == 0 || errno != ESRCH
   }
   bytes.remove_prefix(whole.size());
   return static_cast<std::uint32_t>(wide);
+}
+
+/// Takes all whole eight-byte words off `bytes`, where the processor has a CRC-32C instruction.
+inline std::uint32_t crc32c_of_words(std::string_view& bytes, std::uint32_t crc) {
+  return __builtin_cpu_supports("sse4.2") ? crc32c_by_sse(bytes, crc) : crc;
 }
 #else
 inline std::uint32_t crc32c_of_words(std::string_view&, std::uint32_t crc) { return crc; }

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <charconv>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
@@ -63,7 +64,8 @@ inline void make_folder(const std::filesystem::path& folder) {
 }
 
 /// Removes the files "TARGET.PROCESS.partial" that killed writers have left. A writer on another
-/// machine has no process here, and is known by its lock.
+/// machine has no process here, and is known by its lock or, where there are no locks, by a recent
+/// write.
 inline void remove_dead_partials(const std::filesystem::path& target) {
   const auto start = target.filename().string() + '.';
   std::error_code ignored;
@@ -75,9 +77,13 @@ inline void remove_dead_partials(const std::filesystem::path& target) {
         std::from_chars(name.data() + start.size(), name.data() + name.size(), writer).ptr;
     if (end != partial_suffix || writer <= 0 || process_exists(writer)) continue;
     try {
-      if (File::to_lock(entry.path()).lock_if_possible())
+      const auto lock = File::to_lock(entry.path()).try_lock();
+      const auto an_hour_ago =
+          std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
+      if (lock == Lock::taken ||
+          (lock == Lock::unsupported && entry.last_write_time() < an_hour_ago))
         std::filesystem::remove(entry.path(), ignored);
-    } catch (const Failure&) {
+    } catch (const std::runtime_error&) {
       continue;  // it is gone, or another user's
     }
   }
@@ -91,7 +97,7 @@ class StagedFile {
   StagedFile(const std::filesystem::path& path, const std::function<void(const File&)>& write)
       : StagedFile(path) {
     const auto& file = file_.emplace(File::to_write(partial_));
-    file.lock_if_possible();
+    file.try_lock();
     write(file);
     file.sync();
   }

@@ -116,6 +116,8 @@ inline Safetensors parse_safetensors(const Bytes& file) {
 inline Safetensors open_safetensors(const Bytes& file) {
   try {
     return parse_safetensors(file);
+  } catch (const SystemFailure&) {
+    throw;
   } catch (const Failure& failure) {
     fail(file.name, " is not a whole safetensors file: ", failure.what());
   }

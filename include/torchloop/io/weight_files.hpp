@@ -59,6 +59,8 @@ inline WeightFile open_shards(const std::filesystem::path& path,
   std::map<std::string, std::vector<std::string>> keys_by_shard;
   try {
     keys_by_shard = read_index(file);
+  } catch (const SystemFailure&) {
+    throw;
   } catch (const Failure& failure) {
     fail(file.name, " is not an index of shards: ", failure.what());
   }
