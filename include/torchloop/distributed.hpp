@@ -26,6 +26,19 @@ inline void check(const JoinOptions& options) {
 
 inline namespace TORCHLOOP_JOIN_NAMESPACE {
 
+inline Place whole_place([[maybe_unused]] const JoinOptions& options) {
+  const auto launched = launched_place();
+  if (launched.size > 0) return launched;
+#ifdef TORCHLOOP_WITH_MPI
+  return place_in_world(launched, options);
+#else
+  require(launched.rank == 0, "join: ", launched.launcher,
+          " does not say how many processes it started, so they need MPI. "
+          "Install it, and link torchloop::distributed");
+  return {};
+#endif
+}
+
 inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device device,
                                              [[maybe_unused]] const JoinOptions& options) {
   if (device.is_cuda()) {
@@ -41,11 +54,7 @@ inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device d
           " the processes talk through "
           "MPI, so start them with mpirun and not with torchrun");
 #ifdef TORCHLOOP_WITH_MPI
-  MpiLifetime::start();
-  const auto seen = place_in(MPI_COMM_WORLD);
-  require(seen.size == place.size && seen.rank == place.rank, "join: ", place.launcher, " started ",
-          place.size, " processes, but MPI sees ", seen.size,
-          ". Use the mpirun of the MPI that this program was built with, or srun --mpi=pmix");
+  place_in_world(place, options);
   return std::make_shared<MpiCommunicator>(MPI_COMM_WORLD, options);
 #else
   fail("join: several processes on ", device.type(),
@@ -60,11 +69,11 @@ inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device d
 
 inline namespace TORCHLOOP_JOIN_NAMESPACE {
 
-/// The processes that `mpirun`, `torchrun` or `srun` started; without a launcher, this one alone.
-/// They talk through NCCL on CUDA, and otherwise through MPI.
+/// The processes that `mpirun`, `mpiexec`, `torchrun` or `srun` started; without a launcher, this
+/// one alone. They talk through NCCL on CUDA, and otherwise through MPI.
 inline Group join(const JoinOptions& options = {}) {
   detail::check(options);
-  const auto place = detail::launched_place();
+  const auto place = detail::whole_place(options);
   return detail::Access::make<Group>(detail::GroupState{
       place, [=](torch::Device device) { return detail::connect(place, device, options); }});
 }
@@ -76,13 +85,15 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
   detail::check(options);
   detail::require(detail::mpi_is_running(), "join: call MPI_Init before lending a communicator");
   detail::require(communicator != MPI_COMM_NULL, "join: the communicator is MPI_COMM_NULL");
-  auto place = detail::place_in(communicator);
-  // Two communicators on one machine must not both take its first device.
-  if (const auto launched = detail::launched_place(); launched.size > 1) {
-    place.local_rank = launched.local_rank;
-  }
+  // First, since it can throw at the timeout, where `place_in` must end the host program.
   const std::shared_ptr<detail::Communicator> engine =
       std::make_shared<detail::MpiCommunicator>(communicator, options);
+  auto place = detail::place_in(communicator, options);
+  // Two communicators on one machine must not both take its first device.
+  if (const auto launched = detail::launched_place();
+      launched.size > 1 || std::getenv("PALS_LOCAL_RANKID") != nullptr) {
+    place.local_rank = launched.local_rank;
+  }
   return detail::Access::make<Group>(
       detail::GroupState{place, [shared = engine](torch::Device) { return shared; }});
 }

@@ -9,6 +9,8 @@
 #include <string>
 #include <torchloop/torchloop.hpp>
 
+#include "tests/support/simulated_capture.hpp"
+
 namespace tl = torchloop;
 
 namespace driver {
@@ -38,6 +40,13 @@ Commands share_commands();
 
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);
+
+/// The step, captured under `capture=1`.
+template <class B>
+std::function<void(tl::Step&, B)> as_asked(const Arguments& arguments,
+                                           const std::function<void(tl::Step&, B)>& step) {
+  return arguments.number("capture") != 0 ? simulated::captured(step) : step;
+}
 
 inline nlohmann::json as_json(const tl::History& history) {
   auto records = nlohmann::json::array();

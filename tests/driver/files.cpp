@@ -56,6 +56,10 @@ void forward(const Arguments& arguments) {
   else run(nested(), "x");
 }
 
+void new_resnet(const Arguments& arguments) {
+  tl::save_weights(example::ResNet18(1000), arguments.path("save"));
+}
+
 void convert(const Arguments& arguments) {
   const auto module = holder_of(arguments.path("from"), true);
   tl::load_weights(module, arguments.path("from"));
@@ -113,7 +117,8 @@ void measure_load(const Arguments& arguments) {
 
 Commands file_commands() {
   return {{"forward", forward},         {"convert", convert},     {"load_like", load_like},
-          {"pickle_dict", pickle_dict}, {"script", train_script}, {"measure_load", measure_load}};
+          {"pickle_dict", pickle_dict}, {"script", train_script}, {"measure_load", measure_load},
+          {"new_resnet", new_resnet}};
 }
 
 }  // namespace driver

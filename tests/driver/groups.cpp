@@ -36,18 +36,19 @@ void train_weighted(const Arguments& arguments, const tl::Runtime& rt, std::int6
     second = rt.optimizer<tl::SGD>("second", {net->ptr(2), net->ptr(4)}, {.lr = 0.05});
   }
 
-  tl::Trainer<Weighted> trainer(rt, [&](tl::Step& step, const Weighted& batch) {
-    const auto count = batch.tokens.sum();
-    const auto loss =
-        (torch::cross_entropy_loss(net(batch.input), batch.target, {}, at::Reduction::None) *
-         batch.tokens)
-            .sum() /
-        count;
-    if (second) step.minimize(*second, loss, {.weight = count, .retain_graph = true});
-    step.minimize(opt, loss, {.weight = count});
-    if (style == "twice") step.minimize(opt, net(batch.input).square().mean());
-    step.mean("loss", loss, count);
-  });
+  tl::Trainer<Weighted> trainer(
+      rt, as_asked<Weighted>(arguments, [&](tl::Step& step, const Weighted& batch) {
+        const auto count = batch.tokens.sum();
+        const auto loss =
+            (torch::cross_entropy_loss(net(batch.input), batch.target, {}, at::Reduction::None) *
+             batch.tokens)
+                .sum() /
+            count;
+        if (second) step.minimize(*second, loss, {.weight = count, .retain_graph = true});
+        step.minimize(opt, loss, {.weight = count});
+        if (style == "twice") step.minimize(opt, net(batch.input).square().mean());
+        step.mean("loss", loss, count);
+      }));
   nlohmann::json results;
   if (style == "own") {
     tl::Accumulator<1> samples;
@@ -160,10 +161,18 @@ void cases(const Arguments& arguments) {
 /// Each collective of the transport itself, where rank r has the numbers 10 r, 10 r + 1 and so on.
 void collectives(const Arguments& arguments) {
   const auto group = join(arguments);
-  const auto communicator = tl::detail::Access::state(group).connect(torch::kCPU);
-  const auto numbers = [&] { return torch::arange(group.size()) + 10 * group.rank(); };
-  const auto sum = numbers(), last = numbers(), own = torch::zeros({1}, torch::kLong);
-  const auto all = torch::zeros({group.size(), group.size()}, torch::kLong);
+  const auto& state = tl::detail::Access::state(group);
+  const auto device = tl::detail::choose_device(arguments.text("device", "cpu"));
+  const auto own_device =
+      device.is_cpu()
+          ? device
+          : torch::Device(device.type(), static_cast<c10::DeviceIndex>(state.place.local_rank));
+  const tl::detail::CurrentDevice current(own_device);
+  const auto communicator = state.connect(own_device);
+  const auto there = at::device(arguments.text("tensors", "cpu")).dtype(torch::kLong);
+  const auto numbers = [&] { return torch::arange(group.size(), there) + 10 * group.rank(); };
+  const auto sum = numbers(), last = numbers(), own = torch::zeros({1}, there);
+  const auto all = torch::zeros({group.size(), group.size()}, there);
   for (const auto& wait :
        {communicator->all_reduce(sum), communicator->broadcast(last, group.size() - 1),
         communicator->all_gather(all, numbers()),
@@ -171,7 +180,8 @@ void collectives(const Arguments& arguments) {
     wait();
   }
   const auto list = [](const Tensor& tensor) {
-    const auto* first = tensor.data_ptr<std::int64_t>();
+    const auto on_host = tensor.cpu();
+    const auto* first = on_host.data_ptr<std::int64_t>();
     return std::vector(first, first + tensor.numel());
   };
   report(arguments, group.rank(),

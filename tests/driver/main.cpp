@@ -12,6 +12,7 @@ int main(int argc, char** argv) {
       arguments.values[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
     }
     torch::set_num_threads(1);
+    if (arguments.text("device").starts_with("sim")) simulated::install();
     auto commands = driver::file_commands();
     commands.merge(driver::run_commands());
     commands.merge(driver::group_commands());

@@ -23,12 +23,26 @@ struct Mishap : tl::Callback {
   explicit Mishap(Arguments given) : arguments(std::move(given)) {}
 
   void on_batch_end(tl::Run& run) override {
-    if (++batches != arguments.number("at") || run.runtime().rank() != arguments.number("victim")) {
+    if (++batches == arguments.number("at")) strike(run);
+  }
+
+  void on_fit_end(tl::Run& run) override {
+    if (arguments.text("when") == "fit_end") strike(run);
+  }
+
+  void strike(tl::Run& run) const {
+    if (run.runtime().rank() != arguments.number("victim")) return;
+    // So that a launcher's second attempt goes well.
+    if (arguments.number("once") != 0 &&
+        !std::filesystem::create_directory(arguments.path("out") / "struck"))
       return;
-    }
     const auto kind = arguments.text("mishap");
     if (kind == "throw") throw std::runtime_error("the victim throws");
     if (kind == "hang") std::this_thread::sleep_for(std::chrono::minutes(5));
+    if (kind == "wait") {
+      std::cout << "waiting\n" << std::flush;
+      std::this_thread::sleep_for(std::chrono::seconds(3));
+    }
     if (kind == "stop") run.stop("the victim");
     if (kind == "term") signal_self(SIGTERM);
     if (kind == "interrupt") signal_self(SIGINT);
@@ -65,7 +79,8 @@ void long_run(const Arguments& arguments) {
   opt.schedule(tl::warmup(5, tl::cosine({.updates = 200})));
 
   const auto out = arguments.path("out");
-  tl::Trainer trainer(rt, tl::supervised(net, opt, tl::cross_entropy, tl::accuracy));
+  tl::Trainer trainer(rt, as_asked<tl::Batch>(arguments, tl::supervised(net, opt, tl::cross_entropy,
+                                                                        tl::accuracy)));
   trainer.add(tl::Checkpointing(
       {.directory = out, .every_updates = 3, .resume = true, .best = "valid/loss"}));
   trainer.add(tl::EarlyStopping({.patience = 20, .min_delta = 0.01}));
@@ -74,10 +89,7 @@ void long_run(const Arguments& arguments) {
   trainer.add(tl::CsvLog(out / "metrics.csv"));
   trainer.add(tl::TensorBoardLog(out / "tensorboard"));
   trainer.add(tl::Progress());
-  // On torchrun's second attempt, nothing goes wrong.
-  if (tl::detail::number_in_environment("TORCHELASTIC_RESTART_COUNT").value_or(0) == 0) {
-    trainer.add(Mishap(arguments));
-  }
+  trainer.add(Mishap(arguments));
   const auto history =
       trainer.fit(train, valid, {.epochs = arguments.number("epochs", 100), .accumulate = 2});
   report(arguments, rt.rank(),
@@ -85,6 +97,8 @@ void long_run(const Arguments& arguments) {
           {"stopped_by", history.stopped_by()},
           {"updates", opt.updates()}},
          *net);
+  if (arguments.text("when") == "exit" && rt.rank() == arguments.number("victim"))
+    std::this_thread::sleep_for(std::chrono::minutes(5));
 }
 
 /// Has two plugins each turn the memory cache on, unloads them, and goes on using tensors.

@@ -13,6 +13,29 @@ DRIVER = BUILD / "bin" / "driver"
 DATA = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchloop/fashion-mnist"
 
 
+# These need PyTorch's wheel, of 6 GB. So does timm, through the torchvision that pip has.
+ON_THE_WHEEL = {
+    "test_fetch_content_with_the_libtorch_in_pytorchs_wheel",
+    "test_the_resnet_gives_timms_logits_and_fine_tunes",
+    "test_an_example_keeps_its_flags_and_json_keys[finetune]",
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "wheel: needs PyTorch's wheel")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name in ON_THE_WHEEL:
+            item.add_marker("wheel")
+            absent = "TORCHLOOP_WHEEL" not in os.environ
+            item.add_marker(
+                pytest.mark.skipif(absent, reason="it needs PyTorch's wheel; .ci/run runs it")
+            )
+
+
 def run(*command, status=0, timeout=300, **options):
     """Runs a command. `status` is what it must end with: a number, or "failure"."""
     with subprocess.Popen(
@@ -53,9 +76,9 @@ def mpirun(ranks):
     return [program, "--allow-run-as-root", "--oversubscribe", *local, "-n", ranks]
 
 
-def torchrun(*options):
+def torchrun(*options, processes=2):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
-    return [*launcher, "--local-addr", "127.0.0.1", "--nproc-per-node", 2, *options]
+    return [*launcher, "--local-addr", "127.0.0.1", "--nproc-per-node", processes, *options]
 
 
 def results(folder, rank=0):
@@ -74,3 +97,13 @@ def distance(first, second):
     a, b = load_file(first), load_file(second)
     assert a.keys() == b.keys()
     return np.max([np.abs(a[key] - b[key]).max() for key in a])
+
+
+def assert_same_run(folder, expected, ranks, limit):
+    for rank in ranks:
+        assert distance(folder / f"{rank}.safetensors", expected / "0.safetensors") <= limit
+        for found, wanted in zip(
+            results(folder, rank)["history"], results(expected)["history"], strict=True
+        ):
+            assert found[:3] == wanted[:3]
+            assert found[3] == pytest.approx(wanted[3], abs=limit)

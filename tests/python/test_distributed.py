@@ -1,20 +1,19 @@
-import os
 import shutil
 import time
 
 import pytest
-from conftest import BUILD, distance, drive, mpirun, results, run, torchrun, weight_bytes
+from conftest import (
+    BUILD,
+    assert_same_run,
+    distance,
+    drive,
+    mpirun,
+    results,
+    run,
+    torchrun,
+    weight_bytes,
+)
 from safetensors.numpy import load_file
-
-
-def assert_same_run(folder, expected, ranks, limit):
-    for rank in ranks:
-        assert distance(folder / f"{rank}.safetensors", expected / "0.safetensors") <= limit
-        for found, wanted in zip(
-            results(folder, rank)["history"], results(expected)["history"], strict=True
-        ):
-            assert found[:3] == wanted[:3]
-            assert found[3] == pytest.approx(wanted[3], abs=limit)
 
 
 # At a width of 1100 the gradients fill several buckets, which MPI sums in shares.
@@ -206,6 +205,7 @@ def test_torchrun_restarts_a_killed_job(tmp_path, unbroken):
         mishap="kill",
         victim=1,
         at=20,
+        once=1,
     )
     assert len(list((tmp_path / "tensorboard").iterdir())) == 2
     assert done.stdout.count("epoch 1/4") == 1
@@ -248,12 +248,3 @@ def test_the_main_job_on_two_ranks(tmp_path):
             tmp_path / str(size),
         )
     assert distance(tmp_path / "1/weights.safetensors", tmp_path / "2/weights.safetensors") < 1e-5
-
-
-@pytest.mark.skipif(
-    "TORCHLOOP_GPUS" not in os.environ, reason="NCCL needs two GPUs; scripts/gpu-check runs it"
-)
-def test_nccl_trains_as_one_process_does(tmp_path):
-    drive("weighted", out=tmp_path / "1", device="cuda", width=1100)
-    drive("weighted", torchrun(), out=tmp_path / "2", device="cuda", width=1100)
-    assert_same_run(tmp_path / "2", tmp_path / "1", [0, 1], 1e-10)

@@ -7,7 +7,8 @@ namespace torchloop { inline namespace v1 {
 /// Options of `join`.
 struct JoinOptions {
   /// The longest that a process waits for the others, after which it fails. It must cover the
-  /// slowest thing that one process does alone, such as writing a checkpoint.
+  /// slowest thing that one process does alone, such as writing a checkpoint, or going on after the
+  /// others have ended.
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
 };
 

@@ -6,10 +6,12 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <cstdio>
 #include <exception>
 #include <map>
 #include <memory>
 #include <thread>
+#include <torchloop/backends/deadline.hpp>
 #include <torchloop/backends/join_options.hpp>
 #include <torchloop/core/number.hpp>
 #include <torchloop/distributed/group.hpp>
@@ -48,7 +50,8 @@ inline bool completes(MPI_Request& request, std::chrono::duration<double> timeou
 /// Starts MPI unless the program has, and then also ends it, when the process ends.
 class MpiLifetime {
  public:
-  static void start() {
+  static void start(const JoinOptions& options) {
+    latest_ = options;
     static const MpiLifetime lifetime;
     require(mpi_is_running(), "join: MPI has already been finalized");
   }
@@ -61,27 +64,30 @@ class MpiLifetime {
 
  private:
   MpiLifetime() {
-    int started = 0;
+    int started = 0, provided = 0;
     MPI_Initialized(&started);
-
-    int provided = 0;
     if (started != 0) return;
+    const Deadline deadline("starting MPI", latest_);
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
     check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &farewell_));
   }
 
+  /// Ending without MPI_Finalize makes the launcher end the others, and not leave them waiting.
   ~MpiLifetime() {
     if (farewell_ == MPI_COMM_NULL || !mpi_is_running()) return;
+    static_cast<void>(std::fflush(nullptr));  // which the deadline would not do
+    const Deadline deadline("waiting for the others to end", latest_);
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Ibarrier(farewell_, &request);
-    // Ending without MPI_Finalize makes the launcher end the others, and not leave them waiting.
     if (completes(request, std::chrono::duration<double>(in_doubt ? 3 : INFINITY))) MPI_Finalize();
   }
 
+  static inline JoinOptions latest_;
   MPI_Comm farewell_ = MPI_COMM_NULL;
 };
 
-inline Place place_in(MPI_Comm communicator) {
+inline Place place_in(MPI_Comm communicator, const JoinOptions& options) {
+  const Deadline deadline("finding the processes of this machine", options);
   int rank = 0, size = 0, local_rank = 0;
   check_mpi(MPI_Comm_rank(communicator, &rank));
   check_mpi(MPI_Comm_size(communicator, &size));
@@ -90,6 +96,18 @@ inline Place place_in(MPI_Comm communicator) {
   MPI_Comm_rank(machine, &local_rank);
   MPI_Comm_free(&machine);
   return {rank, size, local_rank, "mpirun"};
+}
+
+/// This process's place among all that MPI sees, which must be those that the launcher started.
+inline Place place_in_world(const Place& launched, const JoinOptions& options) {
+  MpiLifetime::start(options);
+  const auto seen = place_in(MPI_COMM_WORLD, options);
+  require(seen.rank == launched.rank && (seen.size == launched.size || launched.size == 0),
+          "join: ", launched.launcher, " started this process as rank ", launched.rank,
+          launched.size > 0 ? text_of(" of ", launched.size) : "", ", but MPI sees rank ",
+          seen.rank, " of ", seen.size,
+          ". Use the mpirun of the MPI that this program was built with, or srun --mpi=pmix");
+  return seen;
 }
 
 /// The collectives of MPI. A tensor on an accelerator goes through the host.

@@ -4,43 +4,33 @@
 
 #include <memory>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#include <torchloop/backends/deadline.hpp>
 #include <torchloop/backends/store.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// The collectives of NCCL, through c10d, whose watchdog ends a process that waits past the
-/// timeout.
+/// timeout. All go through one communicator, in order: two that are busy at once can deadlock.
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(const Place& place, torch::Device device, const JoinOptions& options)
-      : device_(device),
-        timeout_(timeout_of(options)),
-        side_(c10::cuda::getStreamFromPool(true, device.index())) {
+      : device_(device), side_(c10::cuda::getStreamFromPool(true, device.index())) {
     const auto store = open_store(place, options);
-    const auto connect = [&](const std::string& name) {
-      auto settings = c10d::ProcessGroupNCCL::Options::create();
-      settings->timeout = timeout_;
-      settings->group_name = name;
-      return c10::make_intrusive<c10d::ProcessGroupNCCL>(
-          c10::make_intrusive<c10d::PrefixStore>(name, store), static_cast<int>(place.rank),
-          static_cast<int>(place.size), settings);
-    };
-    gradients_ = connect("gradients");
-    control_ = connect("control");
-    // A communicator is set up at its first sum, which must not happen while the other is busy.
+    auto settings = c10d::ProcessGroupNCCL::Options::create();
+    settings->timeout = timeout_of(options);
+    settings->group_name = "torchloop";
+    // NCCL sets itself up at the first sum, where the watchdog does not look.
+    const Deadline deadline("setting NCCL up", options);
+    group_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, static_cast<int>(place.rank),
+                                                         static_cast<int>(place.size), settings);
     all_reduce(at::zeros({1}))();
-    all_reduce(at::zeros({1}, device))();
-    c10::cuda::device_synchronize();
   }
 
   ~NcclCommunicator() override {
     try {
       // After an exception the others may never join a clean shutdown.
-      const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
-      for (const auto& group : {gradients_, control_}) {
-        unwinding ? group->abort() : group->shutdown();
-      }
+      std::uncaught_exceptions() > exceptions_at_start_ ? group_->abort() : group_->shutdown();
     } catch (const c10::Error& error) {
       TORCH_WARN("NCCL did not shut down: ", error.msg());
     }
@@ -84,14 +74,14 @@ class NcclCommunicator final : public Communicator {
   Wait start(torch::Tensor output, torch::Tensor input, const Collective& collective) {
     if (!output.is_cpu()) {
       // This wait only orders the streams; the host goes on.
-      return [work = collective(*gradients_, output, input)] { work->wait(); };
+      return [work = collective(*group_, output, input)] { work->wait(); };
     }
-    // On a stream and a communicator of their own, so that reading the few numbers that the
-    // processes agree on does not wait for the step.
+    // From a stream of their own, so that reading the few numbers that the processes agree on waits
+    // for earlier collectives, but not for the update.
     const c10::cuda::CUDAStreamGuard on_side(side_);
     auto sent = input.to(device_);
     auto received = output.is_same(input) ? sent : at::empty_like(output, at::device(device_));
-    return [this, work = collective(*control_, received, sent), output, sent, received] {
+    return [this, work = collective(*group_, received, sent), output, sent, received] {
       const c10::cuda::CUDAStreamGuard waiting_on_side(side_);
       work->wait();
       output.copy_(received);
@@ -99,9 +89,9 @@ class NcclCommunicator final : public Communicator {
   }
 
   torch::Device device_;
-  std::chrono::milliseconds timeout_;
+
   c10::cuda::CUDAStream side_;
-  c10::intrusive_ptr<c10d::ProcessGroupNCCL> gradients_, control_;
+  c10::intrusive_ptr<c10d::ProcessGroupNCCL> group_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 

@@ -26,8 +26,9 @@ inline torch::Device own_device(const DeviceRequest& request, const Place& place
 inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options) {
   if (!options.group) {
     const auto launched = launched_place();
-    require(launched.size == 1, "Runtime: ", launched.launcher, " started this process as one of ",
-            launched.size,
+    require(launched.size <= 1 && launched.rank == 0, "Runtime: ", launched.launcher,
+            " started this process as one of ",
+            launched.size > 0 ? std::to_string(launched.size) : "several",
             ", but it has no group. Set .group = tl::join() from "
             "<torchloop/distributed.hpp>, or .group = tl::alone() if each is to train by itself");
   }

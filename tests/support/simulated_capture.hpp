@@ -1,0 +1,18 @@
+#pragma once
+
+#include <torchloop/captured.hpp>
+
+#include "tests/support/simulated.hpp"
+
+namespace simulated {
+
+/// `tl::captured`, which also records on the simulated device.
+template <class Function>
+Function captured(const Function& step) {
+  return torchloop::detail::Access::make<torchloop::CapturedStep<Function>>(
+      step, [](c10::Device on) {
+        return on.is_cuda() ? torchloop::detail::find_capturer(on) : find_capturer(on);
+      });
+}
+
+}  // namespace simulated
