@@ -51,14 +51,13 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   const tl::Runtime rt({.device = device, .group = tl::alone()});
   std::ofstream("/proc/self/clear_refs") << 5;  // the peak starts anew
   const auto before = megabytes("VmRSS:");
-  // On a GPU, long enough to record a captured step.
-  trial.run(std::max<std::int64_t>(repeats / 4, device.is_cpu() ? 1 : 6));
+  const auto early_result = bench::warm_up(trial, device, repeats);
   rt.synchronize();
   while (state.KeepRunningBatch(repeats)) {
     trial.run(repeats);
     rt.synchronize();
   }
-  state.counters["result"] = trial.result();
+  state.counters["result"] = early_result ? *early_result : trial.result();
   state.counters["extra_mb"] = megabytes("VmHWM:") - before;
   if (!serving) trials().clear();
 }

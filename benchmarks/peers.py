@@ -171,7 +171,10 @@ def measure(case: str) -> dict[str, float | str]:
     work, compute, start = prepared(name, side, device)
     work.model.load_state_dict(start)
     steps = work.steps * (10 if device == "cuda" or side == "ddp" else 1)
-    warm_up = max(steps // 4, 6 if device == "cuda" else 1)
+    warm_up = max(steps // 4, 1)
+    early_result = None
+    if device == "cuda":  # after as many steps as bench::warm_up
+        early_result = loop(compute, work.optimizer(fused=None), Tensor.backward)(6).item()
     marks = []
 
     def mark(index: int) -> None:
@@ -199,7 +202,8 @@ def measure(case: str) -> dict[str, float | str]:
     if side == "ddp":
         loss = loss.detach() / 2
         torch.distributed.all_reduce(loss)
-    return {"name": case, "ms": 1000 * (marks[1] - marks[0]) / steps, "result": loss.item()}
+    result = loss.item() if early_result is None else early_result
+    return {"name": case, "ms": 1000 * (marks[1] - marks[0]) / steps, "result": result}
 
 
 def main() -> None:

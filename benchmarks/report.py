@@ -35,8 +35,10 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
         return {name: ["one_process", "two_ranks", "ddp"] for name in ("mlp", "cnn")}
     if flags.levers:
         return {name: ["plain", *LEVERS] + ["no_autograd"] * (name == "tiny") for name in STEPS}
-    if flags.steps:
-        return {name: ["plain", "torchloop", "captured"] for name in STEPS}
+    if flags.steps is not None:
+        return {
+            name: ["plain", "torchloop", "captured"] for name in STEPS if flags.steps in ("", name)
+        }
     if flags.peers:
         return {name: ["plain", "torchloop", *PEERS] for name in STEPS}
     plan = {name: ["plain", "torchloop"] for name in STEPS + PARTS}
@@ -123,7 +125,14 @@ def main() -> None:
     kind.add_argument(
         "--peers", action="store_true", help="the steps, also against Python's frameworks"
     )
-    kind.add_argument("--steps", action="store_true", help="the steps alone, also captured")
+    kind.add_argument(
+        "--steps",
+        nargs="?",
+        const="",
+        choices=["", *STEPS],
+        metavar="NAME",
+        help="the steps alone, or one; also captured",
+    )
     kind.add_argument("--levers", action="store_true", help="the steps, adding one lever at a time")
     kind.add_argument(
         "--ranks", action="store_true", help="two processes against one, and against DDP"
@@ -154,7 +163,7 @@ def main() -> None:
         print_ratios_to(bench, {f"{peer} / torchloop": (peer, "torchloop") for peer in PEERS})
     elif flags.levers:
         print_ratios_to(bench, {f"plain / {lever}": ("plain", lever) for lever in LEVERS})
-    elif not flags.ranks and not flags.steps:
+    elif not flags.ranks and flags.steps is None:
         print_overhead_and_limits(bench)
 
     times = {

@@ -19,4 +19,12 @@ TEST_CASE("every benchmark runs on an accelerator, and its sides agree", "[devic
   }
 }
 
+TEST_CASE("on an accelerator, the sides are compared before rounding drives them apart") {
+  std::int64_t steps = 0;
+  const bench::Trial counting{[&](std::int64_t more) { steps += more; },
+                              [&] { return static_cast<double>(steps); }};
+  CHECK(bench::warm_up(counting, accelerator(), 2000) == 6);
+  CHECK(!bench::warm_up(counting, torch::kCPU, 2000));
+}
+
 }  // namespace testing
