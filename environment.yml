@@ -1,6 +1,7 @@
 name: torchloop
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - pytorch=2.14.1=cpu_mkl*
   - python=3.13

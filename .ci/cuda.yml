@@ -1,6 +1,7 @@
 name: cuda
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - libtorch=2.10.0=cuda130*
   - cuda-nvcc-tools

@@ -1,6 +1,7 @@
 name: lint
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - clang-tools=22.1.0
   - clangxx=22.1.0

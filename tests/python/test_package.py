@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from conftest import BUILD, ROOT, cmake_setting, drive, run
@@ -61,6 +62,15 @@ def test_fetch_content_with_the_libtorch_in_pytorchs_wheel(tmp_path):
     ]
     train_starter(tmp_path, f"-DTORCHLOOP_GIT=file://{source}", *wheel)
     assert not (tmp_path / "build/_deps/torchloop-build/examples").exists()
+
+    # The wheels alone have all that the CUDA backends need.
+    wheels = Path(torch.__path__[0]).parent / "nvidia"
+    cache = (tmp_path / "build/CMakeCache.txt").read_text()
+    for name in ("CUDA", "NCCL"):
+        assert f"TORCHLOOP_{name}_INCLUDE_DIR:PATH={wheels}/" in cache
+    loaded = run("ldd", tmp_path / "build/train").stdout
+    assert "libtorch_cuda.so" in loaded
+    assert re.search(f"libnvrtc-builtins.* => {re.escape(str(wheels))}/", loaded)
 
 
 def test_plugins_that_are_linked_as_the_manual_says_can_be_unloaded(tmp_path):
