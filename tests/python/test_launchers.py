@@ -131,7 +131,7 @@ def on_two_hosts(folder, cut_link=False, **arguments):
     if not shutil.which("ip"):
         pytest.skip("network namespaces need iproute2's ip")
     probe = subprocess.run(
-        [*ISOLATED, "ip", "link", "add", "a", "type", "veth", "peer", "b"],
+        [*ISOLATED, "ip", "link", "add", "near", "type", "veth", "peer", "far"],
         capture_output=True,
         text=True,
     )
