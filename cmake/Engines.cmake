@@ -13,7 +13,8 @@ block(SCOPE_FOR VARIABLES)
     target_link_libraries(torchloop::engines INTERFACE MPI::MPI_CXX)
     target_compile_definitions(torchloop::engines INTERFACE TORCHLOOP_WITH_MPI)
     # MPI's flags put its folder first on the run path, and a conda one may hold another LibTorch.
-    get_target_property(libtorch_folder torchloop::libtorch INTERFACE_LINK_DIRECTORIES)
+    get_target_property(folders torchloop::libtorch INTERFACE_LINK_DIRECTORIES)
+    list(GET folders 0 libtorch_folder)
     target_link_options(torchloop::engines INTERFACE "LINKER:-rpath,${libtorch_folder}")
   endif()
 
