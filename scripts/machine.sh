@@ -61,7 +61,7 @@ conda_packages_of() {
     cpu-x86_64) packages_in "$root/environment.yml" | grep ^pytorch ;;
     cpu-*) echo 'pytorch[version=">=2.10,<2.15",build="cpu*"]' ;;
     *) printf '%s\n' 'pytorch[version=">=2.10,<2.15",build="cuda*"]' "cuda-version<$((${1#cuda} + 1))" \
-      cuda-crt cuda-cudart-dev libcublas-dev libcusparse-dev libcusolver-dev ;;
+      "cuda-crt-dev_linux-$(uname -m | sed s/x86_//)" cuda-cudart-dev libcublas-dev libcusparse-dev libcusolver-dev ;;
   esac
 }
 

@@ -60,7 +60,7 @@ def test_conda_installs_the_libtorch_that_the_driver_can_run(tmp_path, smi, line
     assert line in said
     assert any(package in word for word in words)
     (pytorch,) = (word for word in words if word.startswith("pytorch"))
-    assert ("cuda" in pytorch) == ("cuda-crt" in words) == (package != "cpu_mkl")
+    assert ("cuda" in pytorch) == ("cuda-crt-dev_linux-64" in words) == (package != "cpu_mkl")
 
 
 def test_arm_gets_no_mkl_and_miniconda_no_default_channel(tmp_path):
@@ -78,7 +78,7 @@ def test_the_choice_can_be_overridden(tmp_path, choice, status, line):
     tools = {"nvidia-smi": nvidia_smi("13.0", "9.0")}
     said, words = set_up(tmp_path, status, {"TORCHLOOP_LIBTORCH": choice}, **tools)
     assert line in said
-    assert "cuda-crt" not in words
+    assert "cuda-cudart-dev" not in words
 
 
 @pytest.mark.parametrize(
