@@ -82,7 +82,7 @@ class MpiLifetime {
     if (completes(request, std::chrono::duration<double>(in_doubt ? 3 : INFINITY))) MPI_Finalize();
   }
 
-  static inline JoinOptions latest_;
+  static inline constinit JoinOptions latest_;
   MPI_Comm farewell_ = MPI_COMM_NULL;
 };
 

@@ -25,7 +25,7 @@ class ChangesInReplays {
   ChangesInReplays() = default;
   // It stands for one address, so it stays behind when the object is copied or assigned.
   ChangesInReplays(const ChangesInReplays&) noexcept {}
-  // NOLINTNEXTLINE(cert-oop54-cpp): it assigns nothing
+  // NOLINTNEXTLINE(cert-oop54-cpp,bugprone-unhandled-self-assignment): it assigns nothing
   ChangesInReplays& operator=(const ChangesInReplays&) noexcept { return *this; }
   ~ChangesInReplays() = default;
 
