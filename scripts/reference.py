@@ -15,9 +15,10 @@ LIBRARY = ROOT / "include/torchloop"
 TOPICS = {
     "The runtime": "runtime/runtime runtime/options runtime/model runtime/evaluation_scope",
     "Training": "train/trainer train/options train/step train/supervised train/predict train/find_lr train/summary",
-    "Data": "core/batch data/loader data/epoch_plan data/tensors data/source data/range_stream",
-    "Optimizers and schedules": "runtime/optimizer optim/sgd optim/adam optim/fused optim/groups optim/schedule",
-    "Losses and metrics": "metrics/functions metrics/goal metrics/history metrics/means metrics/accumulator metrics/confusion core/number",
+    "Data": "core/batch data/loader data/epoch_plan data/sample_weights data/tensors data/source data/subset data/range_stream io/tensor_files",
+    "Streams and replay buffers": "data/stream_loader data/replay_buffer callbacks/published_weights",
+    "Optimizers and schedules": "runtime/optimizer optim/sgd optim/adam optim/fused optim/rule optim/muon optim/groups optim/schedule",
+    "Losses and metrics": "metrics/functions metrics/whole_set metrics/goal metrics/history metrics/means metrics/accumulator metrics/confusion core/number",
     "Checkpoints and resuming": "callbacks/checkpointing callbacks/stop_on_signal callbacks/time_limit core/state checkpoint/tracked",
     "Callbacks that steer training": "callbacks/early_stopping callbacks/reduce_on_plateau callbacks/weight_average callbacks/stop_on_non_finite",
     "Callbacks that report": "callbacks/progress callbacks/csv_log callbacks/tensorboard_log callbacks/gradient_norm callbacks/profile train/phase_timer",
@@ -65,7 +66,7 @@ def statements(text: str) -> Iterator[tuple[str, str, str]]:
 def tidy(head: str) -> str:
     """A declaration without what only its implementation needs."""
     head = re.sub(r"\) : \w+[({].*", ")", head)
-    head = re.sub(r"(concept \w+|using value_type) =.*", r"\1", head)
+    head = re.sub(r"(concept \w+|using value_type|const WholeSetMetric \w+) =.*", r"\1", head)
     return re.sub(r"\b(inline|explicit) |\[\[nodiscard\]\] |;$", "", head)
 
 

@@ -9,6 +9,7 @@
 #include <torchloop/callbacks/gradient_norm.hpp>
 #include <torchloop/callbacks/profile.hpp>
 #include <torchloop/callbacks/progress.hpp>
+#include <torchloop/callbacks/published_weights.hpp>
 #include <torchloop/callbacks/reduce_on_plateau.hpp>
 #include <torchloop/callbacks/stop_on_non_finite.hpp>
 #include <torchloop/callbacks/stop_on_signal.hpp>
@@ -18,8 +19,11 @@
 #include <torchloop/core/version.hpp>
 #include <torchloop/cpu/cache.hpp>
 #include <torchloop/cpu/kernels.hpp>
+#include <torchloop/data/subset.hpp>
 #include <torchloop/device_guard.hpp>
+#include <torchloop/io/tensor_files.hpp>
 #include <torchloop/io/weights.hpp>
+#include <torchloop/optim/muon.hpp>
 #include <torchloop/train/find_lr.hpp>
 #include <torchloop/train/summary.hpp>
 #include <torchloop/trainer.hpp>

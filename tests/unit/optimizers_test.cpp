@@ -215,7 +215,6 @@ TEST_CASE("bad options are refused when given, by name") {
   CHECK_FAILS(usual.rt.optimizer<tl::Adam>("a", usual.net, {.betas = {0.9, 1}}), "betas");
   CHECK_FAILS(usual.rt.optimizer<tl::SGD>("a", usual.net, {.nesterov = true}), "nesterov");
   CHECK_FAILS(usual.rt.optimizer<optim::SGD>("a", usual.net, optim::SGDOptions(-1)), "lr");
-  CHECK_FAILS(usual.rt.optimizer<optim::LBFGS>("a", usual.net, optim::LBFGSOptions()), "LBFGS");
   CHECK_FAILS(usual.rt.optimizer<tl::SGD>("a", Tensors()), "no parameters");
   CHECK_FAILS(usual.rt.optimizer<tl::SGD>("opt", usual.net), "is taken");
   CHECK_FAILS(usual.rt.model("a/b", small_net()), "slash");

@@ -142,6 +142,7 @@ class Replayer {
 
   static void write(StepState state, Tape& tape, const Tensors& batch, const Body& body) {
     state.tape = &tape;
+    if (auto& running = state.runtime->running_step) running->bars_updates = "a captured step";
     auto step = Access::make<Step>(state);
     body(step, batch);
   }
@@ -187,10 +188,13 @@ class Replayer {
   void play(Step& step, const Tape& tape) const {
     const NoAutocast no_autocast;
     const auto& state = Access::state(step);
-    for (const auto& [updater, gradients, weight] : tape.backwards) {
-      updater->accept(gradients, weight.value_or(Number(state.samples)));
+    for (const auto& [updater, gradients, weight, loss] : tape.backwards) {
+      updater->accept(loss, gradients, weight.value_or(Number(state.samples)));
     }
-    for (const auto& [name, value, weight] : tape.means) mean(state, name, value, weight);
+    for (const auto& [name, value, weight, method, part] : tape.means) {
+      if (method) state.tally->add_to_set(state.prefix, name, method, part);
+      else mean(state, name, value, weight);
+    }
     for (const auto& [condition, message] : tape.warnings)
       state.runtime->replica->warnings.give_if(condition, message);
   }

@@ -57,7 +57,7 @@ class Checkpointing : public MetricWatcher {
 
   void on_update_end(Run& run) override {
     saved_at_.reset();  // `Runtime::load` can lead to the same counts a second time
-    if (options_.every_updates > 0 && run.updates() % options_.every_updates == 0) run.save();
+    if (run.every(options_.every_updates)) run.save();
   }
 
   void on_epoch_end(Run& run) override {

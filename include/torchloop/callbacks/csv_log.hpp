@@ -19,6 +19,7 @@ class CsvLog : public Callback {
   void on_validation_end(Run& run) override { write(run); }
   void on_epoch_end(Run& run) override { write(run); }
   void after_epoch(Run& run) override { write(run); }
+  void on_record(Run& run) override { write(run); }
   void on_fit_end(Run& run) override { write(run); }
   void load(const State&) override { columns_.clear(); }
 

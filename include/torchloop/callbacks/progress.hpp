@@ -154,6 +154,7 @@ TORCHLOOP_INLINE std::string Progress::new_metrics(const Run& run) {
   std::vector<std::string> names;
   for (; printed_ < records.size(); ++printed_) {
     const auto& record = records[printed_];
+    if (record.name.starts_with("update/")) continue;  // curves are for the logs
     if (newest.insert_or_assign(record.name, record.value).second) names.push_back(record.name);
   }
   std::string text;

@@ -42,7 +42,7 @@ class StopOnNonFinite : public Callback {
       if (!unread_.defined()) unread_ = at::zeros_like(total.tensor(), torch::kLong);
       unread_.masked_fill_((unread_ == 0) & ~total.tensor().isfinite(), run.updates());
     }
-    if (total.on_host() || run.updates() % options_.read_every_updates == 0) check(run);
+    if (total.on_host() || run.every(options_.read_every_updates)) check(run);
   }
 
   void on_epoch_end(Run& run) override { check(run); }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <torchloop/metrics/goal.hpp>
 #include <torchloop/train/callback.hpp>
@@ -16,6 +18,8 @@ class MetricWatcher : public Callback {
  public:
   void on_fit_begin(Run& run) override;
   void on_validation_end(Run& run) override;
+  void on_evaluation_end(Run& run) override;
+  void on_record(Run& run) override;
   void on_epoch_end(Run& run) override;
   void after_epoch(Run& run) override;
   void save(State& state) const override;
@@ -40,13 +44,16 @@ class MetricWatcher : public Callback {
   void restart_waiting() { waited_ = 0; }
   /// Forgets all values so far.
   void restart_watching();
-  /// Whether this `fit` can give no values, as it has no validation data.
-  bool idle(const Run& run) const { return watches_validation() && !run.validates(); }
+  /// Whether this `fit` can give no values, as they come from a validation and it has none.
+  bool idle(const Run& run) const {
+    return watches_validation() && !run.validates() && !needs_no_validation_;
+  }
 
  private:
-  bool watches_validation() const { return !metric_.starts_with("train/"); }
+  bool watches_validation() const { return !metric_.starts_with("train/") && !watches_curve(); }
+  bool watches_curve() const { return metric_.starts_with("update/"); }
   /// Judges the metric's value of this moment, unless that was done. Returns whether there is one.
-  bool look(Run& run);
+  bool look(Run& run, std::size_t first_record = 0);
   void report_missing(const Run& run);
   /// Not before there is a value, since a metric tells its goal when a step reports it.
   void find_direction(const Run& run);
@@ -63,6 +70,11 @@ class MetricWatcher : public Callback {
   std::pair<std::int64_t, std::int64_t> counted_{-1, -1};
   /// Whether any fit has had validation data.
   bool had_validation_ = false;
+  /// Whether a value came in a fit without any, and so from `Run::record`.
+  bool needs_no_validation_ = false;
+  /// Whether the last validation has given no value so far. A callback may still record one.
+  bool awaited_ = false;
+  std::size_t records_before_fit_ = 0;
   bool warned_ = false;
 };
 
@@ -85,27 +97,48 @@ TORCHLOOP_INLINE MetricWatcher::MetricWatcher(std::string owner, std::string met
 
 TORCHLOOP_INLINE void MetricWatcher::on_fit_begin(Run& run) {
   had_validation_ = had_validation_ || run.validates();
-  if (watches_validation() && run.validation_changed()) restart_watching();
+  awaited_ = false;
+  records_before_fit_ = run.history().records().size();
+  if (metric_.starts_with("valid/") && run.validation_changed()) restart_watching();
   if (idle(run) && had_validation_) report_missing(run);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::on_validation_end(Run& run) {
-  if (watches_validation() && !look(run)) report_missing(run);
+  awaited_ = watches_validation() && !look(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::on_evaluation_end(Run& run) {
+  const auto& records = run.history().records();
+  const bool epoch_ends =
+      run.options().validate_every_updates == 0 && (records.empty() || !records.back().provisional);
+  if (!epoch_ends && std::exchange(awaited_, false)) report_missing(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::on_record(Run& run) {
+  // An epoch's means may change until its hooks have run.
+  if (metric_.starts_with("train/") && run.means().contains(metric_)) return;
+  if (look(run, records_before_fit_)) awaited_ = false;
+  else if (watches_curve() && run.every(run.options().log_every_updates) && run.epoch_batches() > 0)
+    report_missing(run);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::on_epoch_end(Run& run) {
-  if (!watches_validation()) look(run);
+  if (metric_.starts_with("train/")) look(run);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::after_epoch(Run& run) {
   // Again, since a callback may have reported the value in `on_epoch_end`.
-  if (idle(run) || (!watches_validation() && !look(run))) report_missing(run);
+  const bool was_due = std::exchange(awaited_, false) || idle(run) ||
+                       metric_.starts_with("train/") ||
+                       (watches_curve() && run.options().log_every_updates == 0);
+  if (was_due && !look(run)) report_missing(run);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::save(State& state) const {
   state.set("metric", metric_);
   state.set("maximize", maximize_);
   state.set("had_validation", had_validation_);
+  state.set("needs_no_validation", needs_no_validation_);
   state.set("best", best_);
   state.set("waited", waited_);
 }
@@ -116,6 +149,8 @@ TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
   // Format 1 does not say what was watched.
   const bool named = state.contains("metric");
   if (named && state.get<std::string>("metric") != metric_) return;
+  needs_no_validation_ =
+      state.contains("needs_no_validation") && state.get<bool>("needs_no_validation");
   const bool maximized = named                      ? state.get<bool>("maximize")
                          : goal_ == Goal::automatic ? detail::maximized_in_format_1(metric_)
                                                     : maximize_;
@@ -131,13 +166,15 @@ TORCHLOOP_INLINE void MetricWatcher::restart_watching() {
   counted_ = {-1, -1};
 }
 
-TORCHLOOP_INLINE bool MetricWatcher::look(Run& run) {
+TORCHLOOP_INLINE bool MetricWatcher::look(Run& run, std::size_t first_record) {
   const std::pair now{run.epochs() + (run.epoch_batches() > 0 ? 1 : 0), run.updates()};
-  const auto& records = run.history().records();
+  const auto records = std::span(run.history().records())
+                           .subspan(std::min(first_record, run.history().records().size()));
   for (auto record = records.rbegin(); record != records.rend() && record->updates == now.second;
        ++record) {
     if (record->name != metric_ || record->epoch != now.first) continue;
     if (!direction_is_found_) find_direction(run);
+    needs_no_validation_ = needs_no_validation_ || !run.validates();
     const double value = record->value;
     const bool improved = std::isnan(best_)
                               ? !std::isnan(value)

@@ -36,12 +36,65 @@ inline NamedTensors loose_among(NamedTensors parameters) {
   return parameters;
 }
 
+inline State saved_state(torch::optim::OptimizerParamState& state) {
+  if (const auto* rule = dynamic_cast<RuleState*>(&state)) return rule->values;
+  if (auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(&state))
+    return saved_lbfgs(*lbfgs);
+  State saved;
+  const auto fields = fields_of(state);
+  for (const auto& [field, tensor] : fields.tensors) saved.set(field, *tensor);
+  if (fields.step != nullptr) saved.set("step", *fields.step);
+  return saved;
+}
+
+/// One parameter's state, on its device. `title` starts a message.
+inline std::unique_ptr<torch::optim::OptimizerParamState> loaded_state(
+    const torch::optim::Optimizer& optimizer, const State& saved,
+    const NamedTensors::value_type& named, const std::string& title) {
+  const auto parameter = named.second.detach();
+  if (is_one_of<RuleOptimizer>(optimizer)) {
+    auto rule = std::make_unique<RuleState>(parameter.scalar_type());
+    rule->values = host_copy(saved);
+    rule->for_each_on_device([&](torch::Tensor& tensor) {
+      tensor = tensor.to(parameter.device());
+      if (tensor.sizes() == parameter.sizes() && tensor.dtype() == parameter.dtype())
+        match_layout(tensor, parameter);
+    });
+    return rule;
+  }
+  if (is_one_of<torch::optim::LBFGS>(optimizer)) {
+    std::int64_t count = 0;
+    for (const auto& each : parameters_of(optimizer)) count += each.numel();
+    require(!saved.contains("d") || saved.get("d").numel() == count, title,
+            ": its history is of other parameters");
+    return loaded_lbfgs(saved, parameter);
+  }
+  auto state = new_state(optimizer);
+  const auto fields = fields_of(*state);
+  if (fields.step != nullptr) *fields.step = saved.get<std::int64_t>("step");
+  for (const auto& [field, tensor] : fields.tensors) {
+    if (!saved.contains(field)) continue;
+    const auto values = saved.get(field);
+    const auto like = values.is_complex() ? parameter : as_real(parameter);
+    if (std::string_view(field) == "step") {
+      *tensor = values.to(like.device(), torch::kFloat, /*non_blocking=*/false, /*copy=*/true);
+      continue;
+    }
+    require(values.sizes() == like.sizes(), title, ": the ", field, " of ", named.first,
+            " has shape ", values.sizes(), " where the parameter has ", like.sizes());
+    *tensor = values;
+    match_layout(*tensor, like);
+  }
+  return state;
+}
+
 inline void save_optimizer(Updater& updater, State& state) {
   require(!updater.pending(), "save: optimizer \"", updater.name,
           "\" is in the middle of an update; save after step()");
   auto& optimizer = *updater.optimizer;
   updater.rates.notice_changes(optimizer);
-  state.set("class", class_name(typeid(optimizer)));
+  require_saveable(updater.name, optimizer);
+  state.set("class", kind_of(optimizer));
   state.set("updates", updater.updates);
   state.set("rates", updater.rates.saved());
   if (updater.group_unit != 0) state.set("group_unit", updater.group_unit);
@@ -52,21 +105,16 @@ inline void save_optimizer(Updater& updater, State& state) {
   }
   for (const auto& [name, parameter] : parameters) {
     const auto kept = optimizer.state().find(parameter.unsafeGetTensorImpl());
-    if (kept == optimizer.state().end()) continue;
-    const auto fields = fields_of(*kept->second);
-    const auto prefix = "state/" + name + '/';
-    for (const auto& [field, tensor] : fields.tensors) state.set(prefix + field, *tensor);
-    if (fields.step != nullptr) state.set(prefix + "step", *fields.step);
+    if (kept != optimizer.state().end()) state.set("state/" + name, saved_state(*kept->second));
   }
-  if (!optimizer.state().empty()) new_state(optimizer);  // refuses what could not be loaded
 }
 
 /// Checks a saved optimizer and moves its state to the device. The commit puts it in place.
 inline void load_optimizer(Updater& updater, const State& saved, Transaction& transaction) {
   auto& optimizer = *updater.optimizer;
   const auto title = text_of("checkpoint: optimizer \"", updater.name, "\" does not match");
-  require(saved.get<std::string>("class") == class_name(typeid(optimizer)), title, ": it was a ",
-          saved.get<std::string>("class"), " and is now a ", class_name(typeid(optimizer)));
+  require(saved.get<std::string>("class") == kind_of(optimizer), title, ": it was a ",
+          saved.get<std::string>("class"), " and is now a ", kind_of(optimizer));
   const auto parameters = named_parameters_of(updater);
   auto loose = match_weights(loose_among(parameters),
                              as_if_stored(saved.get<State>("loose").tensors()), title);
@@ -77,23 +125,8 @@ inline void load_optimizer(Updater& updater, const State& saved, Transaction& tr
     const auto own = saved.get<State>("state/" + name);
     if (own.tensors().empty()) continue;
     used += own.tensors().size();
-    auto state = new_state(optimizer);
-    const auto fields = fields_of(*state);
-    if (fields.step != nullptr) *fields.step = own.get<std::int64_t>("step");
-    for (const auto& [field, tensor] : fields.tensors) {
-      if (!own.contains(field)) continue;
-      const auto values = own.get(field);
-      const auto like = values.is_complex() ? parameter.detach() : as_real(parameter.detach());
-      if (std::string_view(field) == "step") {
-        *tensor = values.to(like.device(), torch::kFloat, /*non_blocking=*/false, /*copy=*/true);
-        continue;
-      }
-      require(values.sizes() == like.sizes(), title, ": the ", field, " of ", name, " has shape ",
-              values.sizes(), " where the parameter has ", like.sizes());
-      *tensor = values;
-      match_layout(*tensor, like);
-    }
-    (*states)[parameter.unsafeGetTensorImpl()] = std::move(state);
+    (*states)[parameter.unsafeGetTensorImpl()] =
+        loaded_state(optimizer, own, {name, parameter}, title);
   }
   require(used == saved.get<State>("state").tensors().size(), title,
           ": it trained parameters that it does not have now");

@@ -69,10 +69,10 @@ inline void visit_optimizer(Updater& updater, SettingVisitor visit) {
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
     const auto group = path + std::to_string(i) + '/';
     updater.rates.base[i] = visit(group + "lr", updater.rates.base[i]);
-    for_each_stock_option(optimizer.param_groups()[i].options(),
-                          [&]<class T>(const char* name, T& option) {
-                            option = static_cast<T>(visit(group + name, option));
-                          });
+    for_each_stock_option(
+        optimizer.param_groups()[i].options(), [&]<class T>(const char* name, T& option) {
+          option = static_cast<T>(visit(group + name, static_cast<double>(option)));
+        });
   }
 }
 

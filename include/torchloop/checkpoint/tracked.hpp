@@ -71,7 +71,7 @@ State saved_value(T& object) {
 }
 
 /// In place where it fits, so that whatever shares the tensor sees it.
-inline void load_tensor(torch::Tensor& tensor, const torch::Tensor& saved) {
+inline void load_tracked_tensor(torch::Tensor& tensor, const torch::Tensor& saved) {
   if (!tensor.defined() || !saved.defined()) {
     tensor = saved;
   } else if (tensor.sizes() == saved.sizes() && tensor.dtype() == saved.dtype()) {
@@ -95,7 +95,7 @@ void load_value(T& object, const State& outer) {
     text.imbue(std::locale::classic());
     require(!(text >> object).fail(), "checkpoint: a tracked random engine is of another kind");
   } else if constexpr (std::same_as<T, torch::Tensor>) {
-    load_tensor(object, state.contains("value") ? state.get("value") : torch::Tensor());
+    load_tracked_tensor(object, state.contains("value") ? state.get("value") : torch::Tensor());
   } else {
     object = state.get<T>("value");
   }

@@ -19,6 +19,8 @@ struct BatchInfo {
   bool last = false;
   /// Whether any process has exactly one sample of it.
   bool has_share_of_one = false;
+  /// Whether any process lacks even a filler, and so does not run the step.
+  bool some_have_none = false;
 };
 
 /// A batch of any type, so that uploading and the loop need not be templates. Copies share it.

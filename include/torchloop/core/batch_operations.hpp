@@ -33,6 +33,13 @@ B with_slots(B batch, const std::vector<torch::Tensor>& slots) {
   return batch;
 }
 
+/// A batch of saved tensors. Its other members have their default values.
+template <BatchLike B>
+B from_slots(const std::vector<torch::Tensor>& slots) {
+  if constexpr (std::same_as<B, std::vector<torch::Tensor>>) return slots;
+  else return with_slots(B{}, slots);
+}
+
 /// The length of the first tensor that has a dimension.
 template <BatchLike B>
 std::int64_t sample_count(B& batch) {

@@ -11,6 +11,7 @@
 #include <functional>
 #include <torchloop/core/batch.hpp>
 #include <torchloop/core/failure.hpp>
+#include <torchloop/core/state.hpp>
 #include <typeinfo>
 #include <vector>
 
@@ -33,6 +34,27 @@ struct FusedState : torch::optim::OptimizerCloneableParamState<FusedState> {
   torch::Tensor momentum_buffer;
 };
 
+/// What is kept for an update rule and one parameter.
+struct RuleState : torch::optim::OptimizerCloneableParamState<RuleState> {
+  explicit RuleState(torch::Dtype of_weight) : weight_type(of_weight) {}
+
+  /// Visits the tensors that belong on the weight's device. A `State` also holds its numbers as
+  /// tensors, and reading those there would wait for it.
+  void for_each_on_device(const std::function<void(torch::Tensor&)>& visit) {
+    for (auto [name, tensor] : std::map(values.tensors())) {
+      const auto type = tensor.scalar_type();
+      if (tensor.dim() == 1 && tensor.numel() == 1 && type != weight_type &&
+          (type == torch::kLong || type == torch::kDouble))
+        continue;
+      visit(tensor);
+      values.set(name, tensor);
+    }
+  }
+
+  State values;
+  torch::Dtype weight_type;
+};
+
 /// The members of what an optimizer keeps for one parameter, under PyTorch's names.
 struct StateFields {
   std::vector<std::pair<const char*, torch::Tensor*>> tensors;
@@ -46,6 +68,10 @@ StateFields adam_fields(Adam& state) {
            {"max_exp_avg_sq", &state.max_exp_avg_sq()}},
           &state.step()};
 }
+
+inline constexpr std::string_view advice_for_own_optimizers =
+    "Write it as an update rule: a struct with lr and update(weight, gradient, state, rate). Or "
+    "keep its state in members, and rt.track those";
 
 inline StateFields fields_of(torch::optim::OptimizerParamState& state) {
   namespace optim = torch::optim;
@@ -71,11 +97,12 @@ inline StateFields fields_of(torch::optim::OptimizerParamState& state) {
     return {{{"sum", &adagrad->sum()}}, &adagrad->step()};
   }
   fail("optimizer: cannot find the tensors in a state of type ",
-       c10::demangle(typeid(state).name()));
+       c10::demangle(typeid(state).name()), ". ", advice_for_own_optimizers);
 }
 
 inline void for_each_state_tensor(torch::optim::OptimizerParamState& state,
                                   const std::function<void(torch::Tensor&)>& visit) {
+  if (auto* rule = dynamic_cast<RuleState*>(&state)) return rule->for_each_on_device(visit);
   if (auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(&state)) {
     auto members = std::tie(lbfgs->d(), lbfgs->H_diag(), lbfgs->prev_flat_grad(), lbfgs->old_dirs(),
                             lbfgs->old_stps(), lbfgs->ro(), lbfgs->al());

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,6 +12,7 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <system_error>
@@ -61,6 +63,15 @@ class File {
       require(got != 0, path_.string(), " ends early");
       done += transferred(got, "read");
     }
+  }
+
+  /// The first bytes as memory, which outlives this object. Writing to it changes only this
+  /// process's view.
+  std::shared_ptr<char> map(std::size_t count) const {
+    void* start =
+        ::mmap(nullptr, count, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
+    check(start != MAP_FAILED, "map");
+    return {static_cast<char*>(start), [count](char* mapped) { ::munmap(mapped, count); }};
   }
 
   void write(std::string_view bytes) const {

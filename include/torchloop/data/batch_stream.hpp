@@ -48,6 +48,15 @@ struct LoaderCursor {
   std::weak_ptr<Position> reading{};
 };
 
+/// Data that is used up as it is read, so that no position leads back to a batch. It is never read
+/// ahead of training, and a checkpoint holds its state at that moment.
+class Feed {
+ public:
+  virtual ~Feed() = default;
+  virtual State saved() const = 0;
+  virtual void load(const State& state) = 0;
+};
+
 /// Every kind of data, as the loop sees it: batches from a position on, to the end of that epoch.
 ///
 /// The reader keeps the position, since a stream may be read ahead of training. The position and
@@ -76,6 +85,10 @@ class BatchStream {
   virtual std::string description() const { return {}; }
   /// Null where the data starts from its beginning in each pass of a loop of one's own.
   virtual LoaderCursor* cursor() { return nullptr; }
+  /// One from an earlier pass, if the data keeps it.
+  virtual std::optional<AnyBatch> last_batch() const { return std::nullopt; }
+  /// Null where the data can be read again.
+  virtual std::shared_ptr<Feed> feed() const { return nullptr; }
 };
 
 /// Converts a batch of the data's type into one of the step's type.

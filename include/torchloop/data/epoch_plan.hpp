@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <torchloop/core/definitions.hpp>
 #include <torchloop/data/batch_stream.hpp>
+#include <torchloop/data/identity.hpp>
 #include <torchloop/data/order.hpp>
+#include <torchloop/data/sample_weights.hpp>
 
 namespace torchloop { inline namespace v1 {
 
@@ -21,6 +23,9 @@ struct LoaderOptions {
   std::uint64_t seed = 0;
   /// Splits each batch among the processes. Turn it off where each has data of its own.
   bool shard = true;
+  /// In place of `shuffle`: each epoch draws as many samples as the source has, with replacement
+  /// and in proportion to these.
+  SampleWeights weights{};
 };
 
 namespace detail {
@@ -76,7 +81,9 @@ TORCHLOOP_INLINE EpochPlan plan_epoch(std::int64_t samples, const LoaderOptions&
           "Loader: the epoch is empty, because drop_last leaves out all ", samples,
           " samples, which are fewer than batch_size ", options.batch_size);
   EpochOrder order{.seed = derive_seed(options.seed, from.epoch)};
-  if (options.shuffle) order.shuffle(samples);
+  if (const auto weights = options.weights.tensor(); weights.defined())
+    order.draw(weights, samples);
+  else if (options.shuffle) order.shuffle(samples);
   return {.order = order,
           .samples = samples,
           .first = from.samples,
@@ -87,9 +94,12 @@ TORCHLOOP_INLINE EpochPlan plan_epoch(std::int64_t samples, const LoaderOptions&
 
 TORCHLOOP_INLINE std::string describe_loader(std::int64_t samples, const LoaderOptions& options) {
   if (!options.shard) return {};
-  return text_of("a Loader of ", samples, " samples with batch_size ", options.batch_size,
-                 ", shuffle ", options.shuffle, ", drop_last ", options.drop_last, " and seed ",
-                 options.seed);
+  const auto weights = options.weights.tensor();
+  return text_of(
+      "a Loader of ", samples, " samples with batch_size ", options.batch_size, ", shuffle ",
+      options.shuffle, ", drop_last ", options.drop_last, " and seed ", options.seed,
+      weights.defined() ? ", by weights of " + identity_of_tensors(samples, {weights}).summary
+                        : "");
 }
 
 }}}  // namespace torchloop::v1::detail

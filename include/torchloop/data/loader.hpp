@@ -8,7 +8,9 @@
 #include <torchloop/data/epoch_plan.hpp>
 #include <torchloop/data/prefetch.hpp>
 #include <torchloop/data/range_stream.hpp>
+#include <torchloop/data/replay_buffer.hpp>
 #include <torchloop/data/source.hpp>
+#include <torchloop/data/stream_loader.hpp>
 #include <torchloop/data/tensors.hpp>
 #include <torchloop/device/devices.hpp>
 #include <utility>
@@ -22,8 +24,15 @@ inline constexpr std::int64_t most_workers = 1024;
 /// A function that reads a stretch of `order` as one batch.
 template <SampleSource S>
 auto rows_of(const std::shared_ptr<S>& source, const EpochOrder& order) {
-  if constexpr (is_instance<S, TensorSource>) return TensorRows(*source, order);
-  else return SampleRows<S>{source, order};
+  if constexpr (is_instance<S, TensorSource>) {
+    return TensorRows(*source, order);
+  } else if constexpr (is_instance<S, ReplayBuffer>) {
+    return [ring = Access::state(*source), order](std::int64_t first, std::int64_t count) {
+      return ring->gather(order.indices(first, count));
+    };
+  } else {
+    return SampleRows<S>{source, order};
+  }
 }
 
 template <SampleSource S>
@@ -34,8 +43,8 @@ struct LoaderState {
   std::int64_t samples() const { return static_cast<std::int64_t>(source->size()); }
 
   /// The batches from a position to the end of its epoch.
-  Next<Item> read(const Position& from, Shard shard) const {
-    const auto plan = plan_epoch(samples(), options, from, shard);
+  Next<Item> read(const Position& from, Shard shard, std::int64_t epoch_samples) const {
+    const auto plan = plan_epoch(epoch_samples, options, from, shard);
     auto make = [plan, rows = rows_of(source, plan.order)](std::int64_t batch) {
       const auto [first, count, info] = plan.rows(batch);
       return Item(rows(first, count), info);
@@ -60,7 +69,7 @@ struct LoaderState {
 
   /// The same for a range-based `for`. It advances `position`, and lets go of it at the end.
   Next<Batch> read_whole_batches(std::shared_ptr<Position> position) const {
-    return [next = read(*position, {}), position]() mutable -> std::optional<Batch> {
+    return [next = read(*position, {}, samples()), position]() mutable -> std::optional<Batch> {
       auto item = next();
       if (!item) return position.reset(), std::nullopt;
       position->samples += item->second.group_samples;
@@ -80,8 +89,20 @@ class LoaderStream final : public BatchStream {
   explicit LoaderStream(std::shared_ptr<LoaderState<S>> loader) : loader_(std::move(loader)) {}
 
   bool open(const Position& position, Shard shard, torch::Device) override {
-    next_ = loader_->read(position, shard);
-    return position.samples <= loader_->samples();
+    auto samples = loader_->samples();
+    // A source may grow, but an epoch that goes on keeps the samples, and so the order, of its
+    // start.
+    if (position.samples > 0 && at_start_.contains("samples") && !is_instance<S, TensorSource>) {
+      samples = std::min(samples, at_start_.get<std::int64_t>("samples"));
+    }
+    if constexpr (!is_instance<S, TensorSource>) at_start_.set("samples", samples);
+    next_ = loader_->read(position, shard, samples);
+    return position.samples <= samples;
+  }
+
+  State save() const override { return at_start_; }
+  void load(const State& state) override {
+    at_start_ = state.contains("samples") ? state : State();
   }
 
   std::optional<AnyBatch> next() override {
@@ -97,8 +118,7 @@ class LoaderStream final : public BatchStream {
 
   DataIdentity identity() const override {
     if constexpr (is_instance<S, TensorSource>) {
-      auto all = TensorRows(*loader_->source, {}).data;
-      return identity_of_tensors(loader_->samples(), slots_of(all));
+      return identity_of_source(*loader_->source);
     } else {
       return {typeid(S).name() + (' ' + std::to_string(loader_->samples())), loader_->source};
     }
@@ -113,6 +133,7 @@ class LoaderStream final : public BatchStream {
  private:
   std::shared_ptr<LoaderState<S>> loader_;
   Next<typename LoaderState<S>::Item> next_;
+  State at_start_;
 };
 
 }  // namespace detail
@@ -197,9 +218,25 @@ auto stream_of(Data& data, bool named = false) {
   if constexpr (is_loader<Data>) {
     return LoaderStream<B, typename decltype(Access::state(data)->source)::element_type>(
         Access::state(data));
+  } else if constexpr (is_instance<std::remove_cvref_t<Data>, StreamLoader>) {
+    return []<class S>(const StreamLoader<S>& loader) {
+      return FeedStream<B, S>(Access::state(loader));
+    }(data);
   } else {
     return RangeStream<B, std::remove_reference_t<decltype(range_in(data))>>(range_in(data), named);
   }
+}
+
+/// A stream that keeps a temporary's data alive, and refers to named data.
+template <BatchLike B, class Data>
+std::shared_ptr<BatchStream> shared_stream_of(Data&& data) {
+  struct Held {
+    explicit Held(Data&& given) : kept(std::forward<Data>(given)) {}
+    Data kept;
+    decltype(stream_of<B>(kept)) stream = stream_of<B>(kept, std::is_lvalue_reference_v<Data>);
+  };
+  const auto held = std::make_shared<Held>(std::forward<Data>(data));
+  return {held, &held->stream};
 }
 
 }  // namespace detail

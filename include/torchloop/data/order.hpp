@@ -2,10 +2,14 @@
 
 #include <torch/types.h>
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <numeric>
 #include <random>
+#include <span>
+#include <torchloop/core/failure.hpp>
 #include <torchloop/device/random.hpp>
 #include <utility>
 
@@ -43,11 +47,38 @@ inline std::int64_t computed_order(std::int64_t position, std::int64_t size, std
   }
 }
 
+/// So many indices, each drawn in proportion to its weight.
+inline torch::Tensor weighted_order(const torch::Tensor& given, std::int64_t size,
+                                    std::uint64_t seed) {
+  require(given.dim() == 1 && given.numel() == size, "Loader: the source has ", size,
+          " samples, but weights has shape ", given.sizes());
+  const auto weights = given.detach().cpu().to(torch::kDouble);
+  require(((weights >= 0) & weights.isfinite()).all().item<bool>(),
+          "Loader: weights must be finite and not negative");
+  const auto largest = weights.max().item<double>();
+  require(largest > 0, "Loader: all weights are 0");
+  const auto sums = (weights / largest).cumsum(0);
+  const std::span ends(sums.const_data_ptr<double>(), static_cast<std::size_t>(size));
+  auto order = at::empty({size}, torch::kLong);
+  std::mt19937_64 random(seed);
+  for (auto& index : std::span(order.data_ptr<std::int64_t>(), ends.size())) {
+    // Above 0 and at most 1, so that no weight of 0 is hit at either end.
+    const double share = std::ldexp(static_cast<double>((random() >> 11U) + 1), -53);
+    index = std::lower_bound(ends.begin(), ends.end(), share * ends.back()) - ends.begin();
+  }
+  return order;
+}
+
 /// The samples of one epoch, in the order in which they come.
 struct EpochOrder {
   void shuffle(std::int64_t size) {
     if (size <= largest_order_table) table = shuffled_order(size, seed);
     else computed_size = size;
+  }
+
+  void draw(const torch::Tensor& weights, std::int64_t size) {
+    table = weighted_order(weights, size, seed);
+    repeats = true;
   }
 
   std::int64_t operator[](std::int64_t position) const {
@@ -67,6 +98,8 @@ struct EpochOrder {
   /// A shuffled order has one of these two.
   torch::Tensor table{};
   std::int64_t computed_size = 0;
+  /// Whether a sample may come several times.
+  bool repeats = false;
 };
 
 }}}  // namespace torchloop::v1::detail

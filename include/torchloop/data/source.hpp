@@ -44,7 +44,7 @@ struct SampleRows {
     for (auto position = first; position < first + count; ++position) {
       // Seeded by sample, so that the draws depend on neither batch size nor workers.
       const auto index = order[position];
-      generator.set_current_seed(derive_seed(order.seed, index));
+      generator.set_current_seed(derive_seed(order.seed, order.repeats ? position : index));
       samples.push_back(source->get(index, generator));
     }
     if constexpr (Collates<S>) {

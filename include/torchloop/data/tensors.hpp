@@ -1,26 +1,24 @@
 #pragma once
 
 #include <cstdint>
+#include <torchloop/core/access.hpp>
 #include <torchloop/core/batch_operations.hpp>
+#include <torchloop/data/identity.hpp>
 #include <torchloop/data/order.hpp>
 
 namespace torchloop { inline namespace v1 {
-
-namespace detail {
-template <class B>
-struct TensorRows;
-}  // namespace detail
 
 /// A source whose samples are the rows of some tensors, on any device. Made by `tensors`.
 template <BatchLike B>
 class TensorSource {
  public:
   /// Takes all the data as one batch, whose tensors have the same number of rows.
-  explicit TensorSource(B data) : data_(std::move(data)), size_(detail::sample_count(data_)) {
+  explicit TensorSource(B data) : state_{std::move(data)} {
+    state_.size = detail::sample_count(state_.data);
     bool any = false;
-    detail::for_each_tensor(data_, [&](const torch::Tensor& tensor) {
+    detail::for_each_tensor(state_.data, [&](const torch::Tensor& tensor) {
       detail::require(tensor.dim() > 0, "tensors: a scalar has no rows");
-      detail::require(tensor.size(0) == size_, "tensors: the first tensor has ", size_,
+      detail::require(tensor.size(0) == size(), "tensors: the first tensor has ", size(),
                       " rows, but another has shape ", tensor.sizes());
       any = true;
     });
@@ -28,19 +26,25 @@ class TensorSource {
   }
 
   /// The number of rows.
-  std::int64_t size() const { return size_; }
+  std::int64_t size() const { return state_.size; }
 
   /// One row of each tensor.
   B get(std::int64_t index, const torch::Generator&) const {
-    return detail::map_tensors(data_, [&](const torch::Tensor& tensor) { return tensor[index]; });
+    const auto row =
+        state_.rows.defined() ? state_.rows[index].template item<std::int64_t>() : index;
+    return detail::map_tensors(state_.data,
+                               [&](const torch::Tensor& tensor) { return tensor[row]; });
   }
 
  private:
-  template <class>
-  friend struct detail::TensorRows;
+  friend detail::Access;
 
-  B data_;
-  std::int64_t size_;
+  struct {
+    B data;
+    std::int64_t size = 0;
+    /// In a subset, its rows of `data`.
+    torch::Tensor rows{};
+  } state_;
 };
 
 /// A source over `columns`, which become the tensors of a `B` in order.
@@ -53,11 +57,26 @@ TensorSource<B> tensors(const torch::Tensor& first, const Columns&... columns) {
 
 namespace detail {
 
+template <class B>
+DataIdentity identity_of_source(const TensorSource<B>& source) {
+  auto state = Access::state(source);
+  auto all = slots_of(state.data);
+  all.push_back(state.rows);
+  return identity_of_tensors(state.size, all);
+}
+
 /// Reads whole batches of a `TensorSource`: one gather a tensor, or a slice when unshuffled.
 template <class B>
 struct TensorRows {
   TensorRows(const TensorSource<B>& source, EpochOrder given)
-      : data(source.data_), order(std::move(given)) {
+      : data(Access::state(source).data), order(std::move(given)) {
+    if (const auto& rows = Access::state(source).rows; rows.defined()) {
+      order.table = order.table.defined() ? rows.index_select(0, order.table)
+                    : order.computed_size > 0
+                        ? rows.index_select(0, order.indices(0, source.size()))
+                        : rows;
+      order.computed_size = 0;
+    }
     if (!order.table.defined()) return;
     for_each_tensor(data, [&](const torch::Tensor& tensor) {
       // The order goes to each device once an epoch, and not once a batch.

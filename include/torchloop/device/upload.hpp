@@ -35,12 +35,13 @@ inline c10::Stream upload_stream(torch::Device device) {
 /// Copies the next batch from pinned memory on a side stream while the device works on this one.
 class Uploader {
  public:
-  Uploader(Next<AnyBatch> source, torch::Device device)
+  Uploader(Next<AnyBatch> source, torch::Device device, bool read_ahead)
       : source_(std::move(source)),
         device_(device),
         backend_(device.type()),
         side_(upload_stream(device)),
-        arrived_(device.type()) {}
+        arrived_(device.type()),
+        read_ahead_(read_ahead) {}
 
   std::optional<AnyBatch> next() {
     if (!ahead_) stage();
@@ -52,7 +53,7 @@ class Uploader {
     // Otherwise the allocator gives this memory to a later upload while the step still reads it.
     for (const auto& tensor : uploaded_) tensor.record_stream(consumer);
     // A tensor that was not copied may be one that the source refills for its next batch.
-    ahead_ = all_copied_;
+    ahead_ = read_ahead_ && all_copied_;
     if (ahead_) stage();
     return to_device(std::move(*batch), device_);
   }
@@ -92,14 +93,15 @@ class Uploader {
   std::optional<AnyBatch> staged_;
   std::vector<torch::Tensor> uploaded_;
   std::exception_ptr error_;
+  bool read_ahead_;
   bool ahead_ = false;
   bool all_copied_ = true;
 };
 
-inline Next<AnyBatch> on_device(Next<AnyBatch> source, torch::Device device) {
+inline Next<AnyBatch> on_device(Next<AnyBatch> source, torch::Device device, bool read_ahead) {
   static const auto record_stream = find_operation("aten::record_stream");
   if (has_kernel(record_stream, device)) {
-    return [uploader = std::make_shared<Uploader>(std::move(source), device)] {
+    return [uploader = std::make_shared<Uploader>(std::move(source), device, read_ahead)] {
       return uploader->next();
     };
   }

@@ -107,6 +107,8 @@ struct Replica {
   BatchShares shares{collectives.size()};
   /// The fits that are between `on_fit_begin` and their end.
   int fits_training = 0;
+  /// The optimizer that is computing its loss again, or null.
+  const torch::optim::Optimizer* closure_of = nullptr;
   bool aligned = false;
   bool has_own_random = false;
 };

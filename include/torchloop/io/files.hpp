@@ -29,6 +29,8 @@ struct Bytes {
   std::string name;
   std::uint64_t size = 0;
   std::function<void(std::uint64_t offset, void* into, std::size_t count)> read;
+  /// All of it, where it is mapped.
+  std::shared_ptr<char> mapped{};
 
   std::string text(std::uint64_t offset, std::uint64_t count) const {
     std::string result(count, '\0');
@@ -46,6 +48,12 @@ inline Bytes open_bytes(const std::filesystem::path& path) {
                                                                std::size_t count) {
             file->read_at(offset, into, count);
           }};
+}
+
+inline Bytes map_bytes(const std::filesystem::path& path) {
+  auto bytes = open_bytes(path);
+  if (bytes.size > 0) bytes.mapped = File::to_read(path).map(bytes.size);
+  return bytes;
 }
 
 /// `memory` must outlive the result.

@@ -67,7 +67,18 @@ class PtTensors {
  public:
   explicit PtTensors(std::shared_ptr<PtArchive> archive) : archive_(std::move(archive)) {}
 
-  WeightFile in(const Pickled& root) {
+  /// With `any_root`, a lone tensor is "0", and those of a list or a tuple have their numbers.
+  WeightFile in(const Pickled& root, bool any_root = false) {
+    if (any_root && (root.kind == Kind::sequence || !function_of(root).empty())) {
+      for (const auto* item : root.kind == Kind::sequence ? root.items : std::vector{&root}) {
+        const auto name = std::to_string(found_.tensors.size());
+        found_.tensors.push_back(
+            function_of(*item).empty()
+                ? unreadable(name, "item " + name + " of its list is no tensor")
+                : tensor_or_problem(name, *item));
+      }
+      return std::move(found_);
+    }
     const auto* dict = dict_in(root);
     if (dict == nullptr) {
       fail(
@@ -206,7 +217,8 @@ class PtTensors {
   std::uint64_t spent_ = 0;
 };
 
-inline WeightFile open_pt(const Bytes& file, const std::shared_ptr<PtArchive::LastRecord>& last) {
+inline WeightFile open_pt(const Bytes& file, const std::shared_ptr<PtArchive::LastRecord>& last,
+                          bool any_root) {
   try {
     const auto start = file.text(0, std::min<std::uint64_t>(file.size, 2));
     require(!start.starts_with('\x80'),
@@ -223,7 +235,7 @@ inline WeightFile open_pt(const Bytes& file, const std::shared_ptr<PtArchive::La
             largest_header, " bytes");
     const auto pickle = archive->read("data.pkl");
     PickleReader reader(bytes_of(pickle));
-    return PtTensors(archive).in(reader.read());
+    return PtTensors(archive).in(reader.read(), any_root);
   } catch (const Failure& failure) {
     fail("cannot read ", file.name, ": ", failure.what());
   } catch (const c10::Error& error) {

@@ -61,9 +61,7 @@ struct HeaderEntry {
               unreadable(name, text_of('"', name, "\" has the unknown dtype ", *dtype))};
     const auto read = [file, sizes = *shape, element = *type,
                        start = data_start + static_cast<std::uint64_t>(ends[0])] {
-      auto tensor = at::empty(sizes, element);
-      file.read(start, tensor.data_ptr(), tensor.nbytes());
-      return tensor;
+      return tensor_at(file, start, sizes, element);
     };
     return {{ends[0], ends[1]}, {name, *type, *shape, read}};
   }

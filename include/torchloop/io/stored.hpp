@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 #include <torchloop/core/failure.hpp>
+#include <torchloop/io/files.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -98,6 +99,17 @@ inline std::optional<std::uint64_t> bytes_needed(c10::IntArrayRef shape, torch::
   }
   if (shape.size() > most_dimensions) return std::nullopt;
   return empty ? 0 : static_cast<std::uint64_t>(bytes);
+}
+
+/// A contiguous tensor whose extent has been checked. In a mapped file it is not read.
+inline torch::Tensor tensor_at(const Bytes& file, std::uint64_t offset, c10::IntArrayRef shape,
+                               torch::Dtype dtype) {
+  if (file.mapped && offset % c10::elementSize(dtype) == 0 && c10::multiply_integers(shape) > 0) {
+    return at::from_blob(file.mapped.get() + offset, shape, [kept = file.mapped](void*) {}, dtype);
+  }
+  auto tensor = at::empty(shape, dtype);
+  file.read(offset, tensor.data_ptr(), tensor.nbytes());
+  return tensor;
 }
 
 /// The values in row-major order on the CPU; the tensor itself where it is already so.

@@ -16,16 +16,17 @@ inline std::string extension_of(const std::filesystem::path& path) {
   return extension;
 }
 
-inline WeightFile open_one_file(const std::filesystem::path& path,
-                                const std::shared_ptr<PtArchive::LastRecord>& last) {
-  const auto file = open_bytes(path);
+/// With `any_root`, a .pt file may also be one tensor, or a list of them.
+inline WeightFile open_one_file(const Bytes& file,
+                                const std::shared_ptr<PtArchive::LastRecord>& last,
+                                bool any_root = false) {
   refuse_look_alike(file);
   // By content, since people also name these files .bin, .ckpt and .pth.tar.
   const auto start = file.text(0, std::min<std::uint64_t>(file.size, 9));
   const bool braced = start.size() == 9 && start.back() == '{';
   const bool safetensors =
-      braced || (extension_of(path) == ".safetensors" && !start.starts_with("PK\3\4"));
-  if (!safetensors) return open_pt(file, last);
+      braced || (extension_of(file.name) == ".safetensors" && !start.starts_with("PK\3\4"));
+  if (!safetensors) return open_pt(file, last, any_root);
   auto opened = open_safetensors(file);
   return {std::move(opened.tensors), opened.metadata.contains("torchloop")
                                          ? "It is a checkpoint; load it with Runtime::load"
@@ -69,7 +70,7 @@ inline WeightFile open_shards(const std::filesystem::path& path,
     std::map<std::string, Stored> held;
     std::string problem;
     try {
-      for (const auto& stored : open_one_file(path.parent_path() / shard, last).tensors)
+      for (const auto& stored : open_one_file(open_bytes(path.parent_path() / shard), last).tensors)
         held.emplace(stored.name, stored);
     } catch (const Failure& failure) {
       problem = failure.what();
@@ -90,7 +91,8 @@ inline WeightFile open_weights(const std::filesystem::path& path) {
   require(!std::filesystem::is_directory(path), "cannot read ", path.string(),
           ": it is a directory; name the weights file or the index inside it");
   const auto last = std::make_shared<PtArchive::LastRecord>();
-  return extension_of(path) == ".json" ? open_shards(path, last) : open_one_file(path, last);
+  return extension_of(path) == ".json" ? open_shards(path, last)
+                                       : open_one_file(open_bytes(path), last);
 }
 
 }}}  // namespace torchloop::v1::detail

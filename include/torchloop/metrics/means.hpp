@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 #include <torchloop/core/access.hpp>
+#include <torchloop/metrics/set_summary.hpp>
 #include <torchloop/metrics/sum.hpp>
 #include <torchloop/metrics/weight.hpp>
 #include <vector>
@@ -26,6 +27,8 @@ struct Tally {
     Sum weight{};
     /// The `Weight::unit` that both sums are in, or 0 before it is known.
     double unit = 0;
+    /// For a metric of a whole set, in place of the sums.
+    std::optional<SetSummary> set{};
   };
 
   void add(std::string_view prefix, std::string_view name, const Number& value,
@@ -56,12 +59,30 @@ struct Tally {
     entry.weight.add_scaled(part_samples, 1);
   }
 
-  Entry& find_or_add(std::string_view prefix, std::string_view name) {
+  void add_to_set(std::string_view prefix, std::string_view name,
+                  std::shared_ptr<const SetMethod> method, const Tensors& part) {
+    auto& entry = find_or_add(prefix, name, /*of_set=*/true);
+    if (auto& set = entry.set) set->add(entry.name, std::move(method), part);
+  }
+
+  Entry& find_or_add(std::string_view prefix, std::string_view name, bool of_set = false) {
     for (auto& entry : entries) {
       const std::string_view full = entry.name;
-      if (full.starts_with(prefix) && full.substr(prefix.size()) == name) return entry;
+      if (!full.starts_with(prefix) || full.substr(prefix.size()) != name) continue;
+      require(entry.set.has_value() == of_set, "metric: \"", full,
+              "\" is both a mean and a metric of a whole set");
+      return entry;
     }
-    return entries.emplace_back(Entry{std::string(prefix).append(name)});
+    auto& added = entries.emplace_back(Entry{std::string(prefix).append(name)});
+    if (of_set) added.set.emplace();
+    return added;
+  }
+
+  /// Reads all means with one wait for the device.
+  void bring_to_host() {
+    std::vector<Sum*> sums;
+    for (auto& entry : entries) sums.insert(sums.end(), {&entry.total, &entry.weight});
+    Sum::bring_to_host(sums);
   }
 
   const Entry* find(std::string_view name) const {
@@ -75,6 +96,10 @@ struct Tally {
     State state;
     for (std::size_t i = 0; i < entries.size(); ++i) {
       state.set(text_of(i, "/name"), entries[i].name);
+      if (const auto& set = entries[i].set) {
+        state.set(text_of(i, "/set"), set->saved());
+        continue;
+      }
       state.set(text_of(i, "/total"), entries[i].total.saved());
       state.set(text_of(i, "/weight"), entries[i].weight.saved());
       if (entries[i].unit != 0) state.set(text_of(i, "/unit"), entries[i].unit);
@@ -84,7 +109,12 @@ struct Tally {
 
   void add_saved(const State& state) {
     for (std::size_t i = 0; state.contains(text_of(i)); ++i) {
-      auto& entry = find_or_add("", state.get<std::string>(text_of(i, "/name")));
+      auto& entry = find_or_add("", state.get<std::string>(text_of(i, "/name")),
+                                state.contains(text_of(i, "/set")));
+      if (auto& set = entry.set) {
+        set->add_saved(entry.name, state.get<State>(text_of(i, "/set")));
+        continue;
+      }
       const double unit =
           state.contains(text_of(i, "/unit")) ? state.get<double>(text_of(i, "/unit")) : 0;
       if (entry.unit == 0) entry.unit = unit;
@@ -113,10 +143,11 @@ class Means {
   /// Whether a metric has this full name.
   bool contains(std::string_view name) const { return state_.find(name) != nullptr; }
 
-  /// Reads a mean. It is NaN where all its weights were 0.
+  /// Reads a mean, which is NaN where all its weights were 0, or computes a metric of a whole set.
   double operator[](std::string_view name) const {
     const auto* entry = state_.find(name);
     if (entry == nullptr) detail::fail_unknown_metric(name, names());
+    if (const auto& set = entry->set) return set->value();
     return entry->total.read() / entry->weight.read();
   }
 
@@ -124,6 +155,7 @@ class Means {
   Number sum(std::string_view name) const {
     const auto* entry = state_.find(name);
     if (entry == nullptr) detail::fail_unknown_metric(name, names());
+    detail::require(!entry->set, "metric: \"", name, "\" is of a whole set, and so has no sum");
     return entry->total.lazy();
   }
 

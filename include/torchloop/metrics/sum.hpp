@@ -5,6 +5,7 @@
 #include <torchloop/core/state.hpp>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -53,6 +54,21 @@ class Sum {
 
   /// The real part of the sum, with no wait for the device.
   Number lazy() const { return device_real_.defined() ? Number(device_real_ + real_) : real_; }
+
+  /// Moves the real parts to the host, with one wait for their device.
+  static void bring_to_host(std::vector<Sum*> sums) {
+    std::erase_if(sums, [](const Sum* sum) { return !sum->device_real_.defined(); });
+    if (sums.empty()) return;
+    std::vector<torch::Tensor> parts;
+    parts.reserve(sums.size());
+    for (auto* sum : sums)
+      parts.push_back(sum->device_real_.to(sums.front()->device_real_.device()));
+    const auto values = at::stack(parts).cpu().unbind();
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i]->real_ += values[i].item<double>();
+      sums[i]->device_real_.reset();
+    }
+  }
 
   State saved() const {
     State state;

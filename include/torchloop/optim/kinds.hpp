@@ -4,6 +4,7 @@
 #include <string>
 #include <torchloop/core/optimizer_state.hpp>
 #include <torchloop/optim/fused.hpp>
+#include <torchloop/optim/rule.hpp>
 #include <typeinfo>
 
 // What torchloop knows of each class of optimizer.
@@ -18,13 +19,38 @@ inline std::string class_name(const std::type_info& type) {
   return name;
 }
 
+/// For an update rule, the rule's name.
+inline std::string kind_of(const torch::optim::Optimizer& optimizer) {
+  const auto* rule = dynamic_cast<const RuleOptimizer*>(&optimizer);
+  return class_name(rule != nullptr ? rule->rule_type() : typeid(optimizer));
+}
+
+template <class... Kinds>
+bool is_one_of(const torch::optim::Optimizer& optimizer) {
+  return ((dynamic_cast<const Kinds*>(&optimizer) != nullptr) || ...);
+}
+
+/// Whether a checkpoint can hold what it keeps in LibTorch's map of states.
+inline bool is_known(const torch::optim::Optimizer& optimizer) {
+  namespace optim = torch::optim;
+  return is_one_of<FusedOptimizer, RuleOptimizer, optim::SGD, optim::Adam, optim::AdamW,
+                   optim::RMSprop, optim::Adagrad, optim::LBFGS>(optimizer);
+}
+
+inline void require_saveable(const std::string& name, const torch::optim::Optimizer& optimizer) {
+  if (optimizer.state().empty() || is_known(optimizer)) return;
+  fail("checkpoint: the state of optimizer \"", name, "\", a ", kind_of(optimizer),
+       ", cannot be saved. ", advice_for_own_optimizers);
+}
+
 /// LibTorch's adaptive optimizers square a complex gradient as a complex number. PyTorch's square
 /// its two parts, as torchloop's do.
 inline void require_support_of_complex(const torch::optim::Optimizer& optimizer) {
   namespace optim = torch::optim;
   const auto& type = typeid(optimizer);
   require(type != typeid(optim::Adam) && type != typeid(optim::AdamW) &&
-              type != typeid(optim::RMSprop) && type != typeid(optim::Adagrad),
+              type != typeid(optim::RMSprop) && type != typeid(optim::Adagrad) &&
+              type != typeid(optim::LBFGS),
           "optimizer: ", class_name(type),
           " updates complex parameters wrongly; use tl::Adam, tl::AdamW or SGD");
 }
@@ -44,7 +70,7 @@ inline std::unique_ptr<torch::optim::OptimizerParamState> new_state(
 }
 
 /// Calls `visit(name, option)` on each option of one of LibTorch's optimizers but the rate. An
-/// option is a reference to a double or a bool.
+/// option is a reference to a number or a bool.
 template <class Visit>
 void for_each_stock_option(torch::optim::OptimizerOptions& options, const Visit& visit) {
   namespace optim = torch::optim;
@@ -75,13 +101,19 @@ void for_each_stock_option(torch::optim::OptimizerOptions& options, const Visit&
     visit("weight_decay", adagrad->weight_decay());
     visit("eps", adagrad->eps());
   }
+  if (auto* lbfgs = dynamic_cast<optim::LBFGSOptions*>(&options)) {
+    visit("max_iter", lbfgs->max_iter());
+    visit("tolerance_grad", lbfgs->tolerance_grad());
+    visit("tolerance_change", lbfgs->tolerance_change());
+  }
 }
 
 /// A group's options but the rate, for comparing them between processes.
 inline std::vector<double> fixed_options_of(torch::optim::OptimizerOptions& options) {
   if (const auto* fused = dynamic_cast<const FusedOptions*>(&options)) return fused->fixed();
   std::vector<double> values;
-  for_each_stock_option(options, [&](const char*, double value) { values.push_back(value); });
+  for_each_stock_option(
+      options, [&](const char*, auto value) { values.push_back(static_cast<double>(value)); });
   return values;
 }
 

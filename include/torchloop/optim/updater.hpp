@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -10,6 +12,7 @@
 #include <torchloop/optim/coverage.hpp>
 #include <torchloop/optim/gradients.hpp>
 #include <torchloop/optim/kinds.hpp>
+#include <torchloop/optim/lbfgs.hpp>
 #include <torchloop/optim/loss_scale.hpp>
 #include <torchloop/optim/rates.hpp>
 #include <torchloop/optim/update_graph.hpp>
@@ -29,7 +32,11 @@ class Updater {
         replica(std::move(given_replica)),
         optimizer(std::move(given)),
         coverage(*replica),
+        needs_closure(is_one_of<torch::optim::LBFGS>(*optimizer)),
         gradients_(!replica->collectives.several()) {
+    require(
+        !needs_closure || replica->precision != Precision::fp16,
+        "optimizer: LBFGS cannot search along gradients that overflow in fp16; use fp32 or bf16");
     if (replica->precision == Precision::fp16) loss_scale.emplace(replica->device);
     if (replica->collectives.several()) {
       reducer_ = std::make_unique<BucketReducer>(replica->collectives);
@@ -42,8 +49,10 @@ class Updater {
 
   /// With `overlap`, gradients go to the other processes as they arrive.
   void backward(const torch::Tensor& loss, const Weight& weight, bool retain_graph, bool overlap) {
+    if (is_in_anothers_closure()) return;
     const bool counts = !adds_nothing(weight.count);
     if (counts) require_loss(loss);
+    if (needs_closure) loss_.add(loss, weight);
     last_unit_ = weight.unit;
     try {
       const Stashed own(*this);
@@ -64,7 +73,10 @@ class Updater {
     }
   }
 
-  void accept(const Tensors& gradients, const Weight& weight) {
+  /// The same for gradients that a captured step has computed.
+  void accept(const torch::Tensor& loss, const Tensors& gradients, const Weight& weight) {
+    if (is_in_anothers_closure()) return;
+    if (needs_closure) loss_.add(loss, weight);
     const bool counts = !adds_nothing(weight.count);
     last_unit_ = weight.unit;
     const Stashed own(*this);
@@ -73,13 +85,21 @@ class Updater {
   }
 
   /// Sums across processes, divides, checks for overflow, clips, updates and clears.
-  void update() {
+  void update(Closure closure) {
     try {
       const NoAutocast no_autocast;
       const torch::NoGradGuard no_gradients;
-      const Stashed own(*this);
+      std::optional<Stashed> own(std::in_place, *this);
       const auto buffers = replica->collectives.several() ? replica->buffers() : Tensors();
-      if (const auto gradients = averaged(buffers); !gradients.empty()) apply(gradients);
+      const auto again = [&] {
+        gradients_.drop_gradients();
+        own.reset();
+        discard();
+        run_closure(closure);
+        own.emplace(*this);
+        return averaged(buffers);
+      };
+      if (const auto gradients = averaged(buffers); !gradients.empty()) apply(gradients, again);
       gradients_.drop_gradients();
       replica->collectives.broadcast(buffers);
     } catch (...) {
@@ -91,6 +111,7 @@ class Updater {
 
   void discard() {
     gradients_.clear();
+    loss_ = {};
     if (reducer_) reducer_->abandon();
   }
 
@@ -98,8 +119,7 @@ class Updater {
     rates.apply(*optimizer, updates);
     auto text = plain_stream();
     text.precision(15);
-    const auto& object = *optimizer;
-    text << "optimizer " << name << ": " << class_name(typeid(object)) << " at update " << updates
+    text << "optimizer " << name << ": " << kind_of(*optimizer) << " at update " << updates
          << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
     for (auto& group : optimizer->param_groups()) {
       text << "optimizer " << name << ": lr " << group.options().get_lr() << " and the options "
@@ -115,6 +135,10 @@ class Updater {
   std::shared_ptr<Replica> replica;
   std::shared_ptr<torch::optim::Optimizer> optimizer;
   CoverageCheck coverage;
+  /// Whether it computes the loss several times in one update.
+  bool needs_closure;
+  /// Whether the run keeps checkpoints.
+  bool must_be_saveable = false;
   Rates rates;
   Clipping clipping;
   std::optional<LossScale> loss_scale;
@@ -152,6 +176,18 @@ class Updater {
   static bool adds_nothing(const Number& weight) {
     if (weight.on_host()) require_not_negative("backward", "weight", weight.value());
     return weight.on_host() && weight.value() == 0;
+  }
+
+  /// What a step then gives to the other optimizers, they have had already.
+  bool is_in_anothers_closure() const {
+    return replica->closure_of != nullptr && replica->closure_of != optimizer.get();
+  }
+
+  void run_closure(Closure closure) const {
+    const torch::AutoGradMode with_gradients(true);
+    replica->closure_of = optimizer.get();
+    const auto ended = c10::make_scope_exit([&] { replica->closure_of = nullptr; });
+    closure();
   }
 
   void prepare_reducer() {
@@ -217,7 +253,8 @@ class Updater {
     return {both[0].item<double>(), both[1].item<double>() != 0};
   }
 
-  void apply(const Tensors& gradients) {
+  /// `again` computes the gradients anew, at the weights of that moment.
+  void apply(const Tensors& gradients, c10::function_ref<Tensors()> again) {
     require(!rates.schedule_is_lost, "checkpoint: optimizer \"", name,
             "\" was given a new schedule while the run trained, and a checkpoint cannot hold a "
             "function. "
@@ -234,9 +271,11 @@ class Updater {
       gradient_norm = graph_.run(*capturer, *fused, clipping, gradients);
     } else {
       gradient_norm = clipping.apply(gradients);
-      optimizer->step();
+      if (needs_closure) search(again);
+      else optimizer->step();
     }
     ++updates;
+    if (must_be_saveable) require_saveable(name, *optimizer);
     if (clipping.max_norm == Clipping::off) return;
     // The product is NaN, and so not 0, unless the norm is finite.
     replica->warnings.give_if(gradient_norm * 0,
@@ -245,7 +284,19 @@ class Updater {
                                   "with all its gradients set to 0");
   }
 
+  void search(c10::function_ref<Tensors()> again) {
+    bool first = true;  // those gradients are there
+    step_lbfgs(*optimizer, [&] {
+      const torch::NoGradGuard no_gradients;
+      if (const auto gradients = std::exchange(first, false) ? Tensors() : again();
+          !gradients.empty())
+        clipping.apply(gradients);
+      return loss_.over(replica->collectives);
+    });
+  }
+
   WeightedGradients gradients_;
+  UpdateLoss loss_;
   std::unique_ptr<GradientReducer> reducer_;  // with several processes
   UpdateGraph graph_;
   double last_unit_ = 0;

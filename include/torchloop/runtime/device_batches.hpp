@@ -19,7 +19,8 @@ class DeviceBatches {
       : stream_(&stream),
         collectives_(collectives),
         device_(device),
-        next_(on_device([&stream] { return stream.next(); }, device)) {
+        next_(on_device([&stream] { return stream.next(); }, device,
+                        /*read_ahead=*/stream.feed() == nullptr)) {
     const CurrentDevice current(device);
     reached_position_ = stream.open(from, {collectives.rank(), collectives.size()}, device);
   }
@@ -36,12 +37,14 @@ class DeviceBatches {
     auto batch = ended_ ? std::nullopt : next_();
     ended_ = !batch;
     const auto group =
-        collectives_.all_reduce({batch ? 1. : 0., batch && batch->info.samples == 1 ? 1. : 0.});
+        collectives_.all_reduce({batch ? 1. : 0., batch && batch->info.samples == 1 ? 1. : 0.,
+                                 !batch && filler_.empty() ? 1. : 0.});
     if (group[0] == 0) return std::nullopt;
     if (batch) filler_ = *batch;
-    filler_.info = {.has_share_of_one = group[1] > 0};
+    filler_.info = {.has_share_of_one = group[1] > 0, .some_have_none = group[2] > 0};
     if (!batch) return filler_;
-    batch->info.has_share_of_one = group[1] > 0;
+    batch->info.has_share_of_one = filler_.info.has_share_of_one;
+    batch->info.some_have_none = filler_.info.some_have_none;
     batch->info.last = false;  // another process may have more
     return batch;
   }

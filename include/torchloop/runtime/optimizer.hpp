@@ -3,6 +3,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <torchloop/core/access.hpp>
@@ -21,7 +22,7 @@ struct RuntimeState;
 struct BackwardOptions {
   /// How much this loss counts in the update: a number or a tensor of one element. In `minimize` it
   /// is by default the batch's sample count. In `backward` it is 1, or with several processes this
-  /// one's share of the current batch of `Runtime::batches`.
+  /// one's share of the step's batch, or of the current batch of `Runtime::batches`.
   std::optional<Number> weight{};
   /// Keeps the graph for another backward pass.
   bool retain_graph = false;
@@ -34,6 +35,10 @@ class Optimizer {
   void backward(const torch::Tensor& loss, const BackwardOptions& options = {}) const;
   /// Updates with the weighted mean of the gradients since the last step, and clears them.
   void step() const;
+
+  /// Runs `closure`, which computes a loss and calls `backward`, and then updates. L-BFGS runs it
+  /// as often as it needs.
+  void step(const std::function<void()>& closure) const;
 
   /// Multiplies each group's rate by `schedule(updates())`.
   void schedule(Schedule schedule) const;
@@ -80,16 +85,42 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
                                           const BackwardOptions& options) const {
   auto& replica = *state_->replica;
-  state_->backward(loss, replica.shares.weight(options.weight, replica.warnings),
-                   options.retain_graph, /*overlap=*/false);
+  const auto runtime = replica.collectives.several() ? runtime_.lock() : nullptr;
+  const auto step = runtime ? runtime->running_step : std::nullopt;
+  const auto weight = !step               ? replica.shares.weight(options.weight, replica.warnings)
+                      : step->samples > 0 ? options.weight.value_or(step->samples)
+                                          : 0;
+  state_->backward(loss, weight, options.retain_graph, /*overlap=*/false);
 }
 
 TORCHLOOP_INLINE void Optimizer::step() const {
-  detail::require(state_->pending(), "step: optimizer \"", state_->name,
+  detail::require(!state_->needs_closure, "step: optimizer \"", state_->name,
+                  "\" computes the loss several times in one update. Call opt.step(closure), or "
+                  "leave the update to a Trainer");
+  step([] {});
+}
+
+TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) const {
+  const auto runtime = runtime_.lock();
+  const auto step = runtime ? runtime->running_step : std::nullopt;
+  detail::require(state_->replica->closure_of == nullptr,
+                  "step: a closure or a step that L-BFGS repeats cannot take an update");
+  if (step)
+    detail::require(step->bars_updates.empty(),
+                    "step: a step function cannot take an update by itself under ",
+                    step->bars_updates);
+  try {
+    closure();
+  } catch (...) {
+    state_->discard();
+    throw;
+  }
+  detail::require(state_->pending() || (step && step->samples == 0), "step: optimizer \"",
+                  state_->name,
                   "\" has had no backward since its last step; call opt.backward(loss), not "
                   "loss.backward()");
-  if (const auto runtime = runtime_.lock()) runtime->note_own_update();
-  state_->update();
+  if (runtime && !step) runtime->note_own_update();
+  state_->update(closure);
 }
 
 TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule) const {

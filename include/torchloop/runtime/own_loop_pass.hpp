@@ -32,6 +32,7 @@ class OwnLoopPass {
       return batch;
     }
     const auto info = batch->info;
+    ++position_->batches;
     position_->samples += info.group_samples;
     if (info.samples == 0) batch = without_rows(batch->empty() ? filler() : *batch);
     torch::Tensor any;
@@ -53,8 +54,9 @@ class OwnLoopPass {
 
   /// For the shapes of a filler, where this process has had no batch in this pass.
   AnyBatch filler() {
-    auto batch = stream_->cursor() && stream_->open({}, {}, replica_->device) ? stream_->next()
-                                                                              : std::nullopt;
+    auto batch = stream_->sharded() && stream_->open({}, {}, replica_->device)
+                     ? stream_->next()
+                     : stream_->last_batch();
     if (!batch) fail("batches: this process's range is empty, while others have batches");
     batch->info = {};
     return to_device(*batch, replica_->device);

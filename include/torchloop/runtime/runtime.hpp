@@ -15,6 +15,7 @@
 #include <torchloop/metrics/confusion.hpp>
 #include <torchloop/optim/adam.hpp>
 #include <torchloop/optim/groups.hpp>
+#include <torchloop/optim/rule.hpp>
 #include <torchloop/optim/sgd.hpp>
 #include <torchloop/runtime/evaluation_scope.hpp>
 #include <torchloop/runtime/model.hpp>
@@ -76,6 +77,13 @@ class Runtime {
   Optimizer optimizer(const std::string& name, const ParameterGroups& trained,
                       const Options& options) const {
     return optimizer(name, detail::make_optimizer<T>(trained, options));
+  }
+
+  /// Makes an optimizer of an update rule, such as `Muon`. Each group gets a copy of it.
+  template <UpdateRule Rule>
+  Optimizer optimizer(const std::string& name, const ParameterGroups& trained,
+                      const Rule& rule = {}) const {
+    return optimizer(name, detail::make_rule_optimizer(trained, rule));
   }
 
   /// Takes an existing optimizer, and moves its state to where its parameters are.

@@ -14,7 +14,7 @@ namespace detail {
 
 /// Processes run a step different numbers of times, so they cannot meet inside one.
 inline const Collectives& outside_step(const RuntimeState& runtime, const char* operation) {
-  require(!runtime.collectives().several() || !runtime.inside_step, operation,
+  require(!runtime.collectives().several() || !runtime.running_step, operation,
           ": with several processes, call it from a callback and not from a step");
   return runtime.collectives();
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <torchloop/checkpoint/feeds.hpp>
 #include <torchloop/checkpoint/phases.hpp>
 #include <torchloop/checkpoint/run_changes.hpp>
 #include <torchloop/checkpoint/saveable.hpp>
@@ -22,6 +23,14 @@ inline void require_new_name(std::string_view operation, const std::string& name
   json_string(name);  // refuses now what no checkpoint could hold
 }
 
+/// What an optimizer must know when a step function calls it directly.
+struct RunningStep {
+  /// 0 for a filler.
+  std::int64_t samples = 0;
+  /// What keeps the step from taking an update by itself, or nothing.
+  std::string_view bars_updates{};
+};
+
 /// All that a `Runtime` and its copies share, and so all that goes into a checkpoint.
 ///
 /// Models, optimizers and tracked objects are only ever added, each under a name of its own. A
@@ -40,9 +49,6 @@ struct RuntimeState {
                        return other->name == name;
                      }));
     require(optimizer != nullptr, "optimizer: \"", name, "\" is null");
-    require(dynamic_cast<torch::optim::LBFGS*>(optimizer.get()) == nullptr,
-            "optimizer: LBFGS is not supported, since it computes the loss several times in one "
-            "update; use it in a plain LibTorch loop");
     auto added = std::make_shared<Updater>(name, replica, std::move(optimizer));
     std::unordered_set<const void*> own;
     for (const auto& group : added->optimizer->param_groups()) {
@@ -80,25 +86,41 @@ struct RuntimeState {
     return number;
   }
 
-  std::int64_t total_updates() const {
-    std::int64_t total = 0;
-    for (const auto& optimizer : optimizers) total += optimizer->updates;
-    return total;
+  using UpdateCounts = c10::SmallVector<std::int64_t, 4>;
+
+  UpdateCounts update_counts() const {
+    UpdateCounts counts;
+    for (const auto& optimizer : optimizers) counts.push_back(optimizer->updates);
+    return counts;
   }
 
-  /// Updates each optimizer that has gradients on any process.
-  void update_pending() const {
-    if (!collectives().several() || optimizers.size() == 1) {
-      for (const auto& optimizer : optimizers) {
-        if (optimizer->pending() || collectives().several()) optimizer->update();
-      }
-      return;
+  /// The most updates that any optimizer has taken since then.
+  std::int64_t updates_since(const UpdateCounts& before) const {
+    std::int64_t most = 0;
+    for (std::size_t i = 0; i < optimizers.size(); ++i)
+      most = std::max(most, optimizers[i]->updates - (i < before.size() ? before[i] : 0));
+    return most;
+  }
+
+  bool any_needs_closure() const {
+    return std::ranges::any_of(optimizers, &Updater::needs_closure);
+  }
+
+  /// Updates each optimizer that has gradients on any process. `closure` computes them again.
+  void update_pending(Closure closure) const {
+    const bool asks = collectives().several() && optimizers.size() > 1;
+    std::vector<double> pending;
+    if (asks) {
+      for (const auto& optimizer : optimizers) pending.push_back(optimizer->pending());
+      pending = collectives().all_reduce(std::move(pending));
     }
-    std::vector<double> pending{0};
-    for (const auto& optimizer : optimizers) pending.push_back(optimizer->pending());
-    pending = collectives().all_reduce(std::move(pending));
-    for (std::size_t i = 0; i < optimizers.size(); ++i) {
-      if (pending[i + 1] > 0) optimizers[i]->update();
+    // Those with a closure go first, while the other weights are as its first run saw them.
+    for (const bool with_closure : {true, false}) {
+      for (std::size_t i = 0; i < optimizers.size(); ++i) {
+        auto& optimizer = *optimizers[i];
+        const bool due = asks ? pending[i] > 0 : optimizer.pending() || collectives().several();
+        if (due && optimizer.needs_closure == with_closure) optimizer.update(closure);
+      }
     }
   }
 
@@ -126,8 +148,9 @@ struct RuntimeState {
   std::map<std::string, Goal, std::less<>> goals{};
   Phases phases{};
   RunChanges changes{*replica, optimizers};
-  /// Whether a trainer's step function is running.
-  bool inside_step = false;
+  /// While a trainer's step function runs.
+  std::optional<RunningStep> running_step{};
+  Feeds feeds{};
 };
 
 }}}  // namespace torchloop::v1::detail

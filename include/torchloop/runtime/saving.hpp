@@ -12,7 +12,7 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// All of a runtime's parts but its trainers.
+/// All of a runtime's parts but its trainers and their streams.
 inline Saveables saveables_of(const RuntimeState& runtime) {
   Saveables parts;
   for (const auto& [name, module] : runtime.replica->models) {
@@ -28,9 +28,14 @@ inline Saveables saveables_of(const RuntimeState& runtime) {
   return parts;
 }
 
+inline Saveables::value_type streams_of(RuntimeState& runtime) {
+  return {"streams", {std::shared_ptr<void>(), &runtime.feeds}};
+}
+
 inline State snapshot_of(RuntimeState& runtime) {
   runtime.replica->align_once();
   auto parts = saveables_of(runtime);
+  parts.push_back(streams_of(runtime));
   for (std::size_t number = 0; number < runtime.trainers.size(); ++number) {
     if (auto trainer = runtime.trainers[number].lock()) {
       parts.emplace_back(text_of("trainer/", number), trainer);
@@ -89,6 +94,7 @@ inline void restore_runtime(RuntimeState& runtime, const State& snapshot, Take t
     else if (trainer) parts.emplace_back(key, trainer);
     else unclaimed[number] = saved_part(snapshot, key, collectives);
   }
+  if (!models_alone) parts.push_back(streams_of(runtime));
   restore(snapshot, parts, collectives);
   runtime.unclaimed_trainers = std::move(unclaimed);
   runtime.callbacks_for_evaluation = std::move(callbacks_for_evaluation);

@@ -13,11 +13,17 @@ inline void check(const FitOptions& options, bool validates) {
   for (const auto& [name, value] : {std::pair{"epochs", options.epochs.value_or(0)},
                                     {"updates", options.updates.value_or(0)},
                                     {"validate_every_updates", options.validate_every_updates},
-                                    {"validation_batches", options.validation_batches}}) {
+                                    {"validation_batches", options.validation_batches},
+                                    {"log_every_updates", options.log_every_updates}}) {
     require(value >= 0, "fit: ", name, " must not be negative, got ", value);
   }
   require(validates || options.validate_every_updates == 0,
           "fit: validate_every_updates needs validation data");
+}
+
+/// For a stream that the caller owns.
+inline ValidationSet plain_validation(BatchStream& data) {
+  return {"valid/", {std::shared_ptr<void>(), &data}};
 }
 
 /// One call of `fit`, or the time from `begin` to `end`: all that comes before and after the loop.
@@ -30,9 +36,19 @@ class Fit {
   /// The streams must outlive it.
   Fit(std::shared_ptr<TrainerState> trainer, BatchStream& train, BatchStream* valid,
       const FitOptions& options)
-      : trainer_(std::move(trainer)), loop_(*trainer_), fit_(trainer_->fit), given_(options) {
+      : trainer_(std::move(trainer)),
+        loop_(*trainer_),
+        fit_(trainer_->fit),
+        given_(options),
+        own_validation_(valid) {
     require(!trainer_->fitting, "fit: this trainer is already in fit, or between begin and end");
-    check(options, valid != nullptr);
+    auto sets = trainer_->validation_sets;
+    if (valid != nullptr) {
+      require(std::ranges::count(sets, "valid/", &ValidationSet::prefix) == 0,
+              "fit: it has validation data, but validate_on has taken the name \"valid\"");
+      sets.insert(sets.begin(), plain_validation(*valid));
+    }
+    check(options, !sets.empty());
     MicroBatcher micro_batcher(options.micro_batch);
     if (const auto reason = held_back_by(*trainer_, train, options, valid != nullptr)) {
       trainer_->stopped_by() = *reason;
@@ -46,7 +62,7 @@ class Fit {
     const auto stop = fit_.interrupted ? fit_.requests.stop : "";
     fit_ = {.options = options,
             .train = &train,
-            .valid = valid,
+            .valid = std::move(sets),
             .epoch_size = train.size(),
             .call = {trainer_->number, options.epochs.value_or(-1), options.updates.value_or(-1)}};
     fit_.requests.stop = stop;
@@ -55,6 +71,7 @@ class Fit {
     }
     std::erase_if(trainer_->records(), [](const Record& record) { return record.provisional; });
     trainer_->stopped_by().clear();
+    trainer_->runtime_state().feeds.add(train.feed());
     trainer_->commit();
     trainer_->fitting = true;
     stage_ = Stage::set_up;
@@ -145,6 +162,7 @@ class Fit {
     const auto stopped_by = fit_.requests.stop;
     trainer_->notify(&Callback::on_fit_end);
     record_late_means(*trainer_, /*provisional=*/true);
+    record_any_given_values(*trainer_);
     fit_.recorded_means.reset();
     // It is too late to stop, but not to keep later fits from starting.
     fit_.requests.stop = stopped_by;
@@ -169,6 +187,8 @@ class Fit {
             "Give an optimizer all its parameters before fit, and freeze those that are to wait");
     changes.start_watching();
     for (const auto& updater : trainer_->runtime_state().optimizers) updater->coverage.look_again();
+    fit_.updates = fit_.earlier_updates = trainer_->counters.updates;
+    if (fit_.options.log_every_updates == 0) trainer_->counters.recent = {};
     ++trainer_->replica().fits_training;
     stage_ = Stage::training;
   }
@@ -195,15 +215,17 @@ class Fit {
   /// Gives the history the means of an epoch that has not ended, and a validation of the last
   /// weights.
   void record_provisionally() {
+    fit_.provisional = true;
     const auto updates = trainer_->counters.updates;
-    const bool validated = std::ranges::any_of(trainer_->records(), [&](const Record& record) {
-      return record.updates == updates && record.name.starts_with("valid/");
-    });
+    const bool validated =
+        fit_.valid.empty() || std::ranges::any_of(trainer_->records(), [&](const Record& record) {
+          return record.updates == updates && record.name.starts_with(fit_.valid.front().prefix);
+        });
     record_epoch(*trainer_, /*provisional=*/true);
-    if (validated || trainer_->stopped() || updates == 0 || fit_.valid == nullptr) return;
+    if (validated || trainer_->stopped() || updates == 0) return;
     const auto device = trainer_->replica().device;
     const auto random = random_state(device);
-    loop_.validate(/*provisional=*/true);
+    loop_.validate();
     set_random_state(device, random);
     record_late_means(*trainer_, /*provisional=*/true);
     fit_.requests.stop.clear();  // the limit came first
@@ -215,7 +237,7 @@ class Fit {
     auto& phases = trainer_->phases();
     if (fit_.interrupted) {
       phases.interruptions.push_back(
-          {fit_.requests.interrupt, describe_call(*trainer_, given_, fit_.valid != nullptr),
+          {fit_.requests.interrupt, describe_call(*trainer_, given_, own_validation_ != nullptr),
            fit_.train->identity(), unfinished ? std::nullopt : std::optional(fit_.requests.stop)});
     }
     if (unfinished) return;
@@ -237,8 +259,8 @@ class Fit {
 
   /// Returns whether it differs from the last fit's that had any.
   bool compare_validation_data() {
-    if (fit_.valid == nullptr) return false;
-    const auto earlier = std::exchange(trainer_->validation_data, fit_.valid->identity());
+    if (own_validation_ == nullptr) return false;
+    const auto earlier = std::exchange(trainer_->validation_data, own_validation_->identity());
     return trainer_->validation_data.differs_from(earlier);
   }
 
@@ -257,12 +279,15 @@ class Fit {
   /// What must be the same on all processes.
   std::string settings() const {
     const auto& options = fit_.options;
-    auto text = text_of("epochs ", options.epochs.value_or(-1), ", updates ",
-                        options.updates.value_or(-1), " and accumulate ", options.accumulate,
-                        "\nvalidate_every_updates ", options.validate_every_updates,
-                        " and validation_batches ", options.validation_batches, "\nfor training ",
-                        fit_.train->description(), "\nfor validation ",
-                        fit_.valid != nullptr ? fit_.valid->description() : "nothing", '\n');
+    auto text =
+        text_of("epochs ", options.epochs.value_or(-1), ", updates ", options.updates.value_or(-1),
+                " and accumulate ", options.accumulate, "\nvalidate_every_updates ",
+                options.validate_every_updates, " and validation_batches ",
+                options.validation_batches, "\nlog_every_updates ", options.log_every_updates,
+                "\nfor training ", fit_.train->description(), '\n');
+    if (fit_.valid.empty()) text += "for validation nothing\n";
+    for (const auto& [prefix, data] : fit_.valid)
+      text += text_of("for validation ", data->description(), " as ", prefix, '\n');
     for (const auto& optimizer : trainer_->runtime_state().optimizers) {
       text += optimizer->description();
     }
@@ -273,6 +298,7 @@ class Fit {
   Loop loop_;
   CurrentFit& fit_;
   FitOptions given_;
+  BatchStream* own_validation_;
   Stage stage_ = Stage::held_back;
 };
 

@@ -21,7 +21,7 @@ class Callback {
   virtual void on_epoch_begin(Run&) {}
   /// After each training batch, and after the update if this batch closed one.
   virtual void on_batch_end(Run&) {}
-  /// After each update that was taken.
+  /// After each update that was taken, or once after a step that took several.
   virtual void on_update_end(Run&) {}
   /// Before a validation or `evaluate`. It may put other weights in place.
   virtual void on_evaluation_begin(Run&) {}
@@ -33,6 +33,8 @@ class Callback {
   virtual void on_epoch_end(Run&) {}
   /// After all `on_epoch_end` hooks, with what they reported in the history: the place for a log.
   virtual void after_epoch(Run&) {}
+  /// When values of `Run::record` or of `log_every_updates` have entered the history.
+  virtual void on_record(Run&) {}
   /// When a save was asked for. It may call `Run::abandon_save`.
   virtual void before_save(Run&) {}
   /// The moment to call `Runtime::save`: between updates, with all hooks run.
@@ -58,8 +60,8 @@ constexpr bool overrides_a_hook() {
   return !requires(void (*inherited)(std::initializer_list<Hook>)) {
     inherited({&T::on_setup, &T::on_fit_begin, &T::on_epoch_begin, &T::on_batch_end,
                &T::on_update_end, &T::on_evaluation_begin, &T::on_validation_end,
-               &T::on_evaluation_end, &T::on_epoch_end, &T::after_epoch, &T::before_save,
-               &T::on_save, &T::on_fit_end, &T::on_fit_abort});
+               &T::on_evaluation_end, &T::on_epoch_end, &T::after_epoch, &T::on_record,
+               &T::before_save, &T::on_save, &T::on_fit_end, &T::on_fit_abort});
     requires std::same_as<decltype(&T::save), decltype(&Callback::save)>;
   };
 }

@@ -40,6 +40,10 @@ class Loop {
     batches.reset();
     counters_.epoch_is_complete = counters_.position.batches > 0;
     flush();  // a plain range does not say which batch is its last
+    if (counters_.position.batches == 0 && counters_.batches > 0 && fit_.train->feed()) {
+      fit_.requests.stop = "the end of the stream";
+      act_on_requests(trainer_);
+    }
     if (trainer_.stopped()) return;
     require(
         counters_.position.batches > 0, "fit: the epoch is empty, because the data has no batches",
@@ -51,8 +55,7 @@ class Loop {
 
   void train_batch(const AnyBatch& batch) {
     const bool update_is_due = ++fit_.accumulated == fit_.options.accumulate || batch.info.last;
-    const bool updated =
-        step_and_update(trainer_.micro_batcher, batch, counters_.means, update_is_due);
+    const bool updated = step_and_update(trainer_.micro_batcher, batch, in_fit(), update_is_due);
     count(batch);
     ++counters_.position.batches;
     counters_.position.samples += batch.info.group_samples;
@@ -60,33 +63,35 @@ class Loop {
     counters_.stream = fit_.train->save();
     if (updated) trainer_.commit();
     trainer_.notify(&Callback::on_batch_end);
-    if (update_is_due) after_update(updated);
+    if (update_is_due) after_update();
   }
 
   /// Runs the step function, whose gradients the optimizers accumulate, and then any update that
   /// is due. Returns whether an update was taken: fp16 or weights of 0 may prevent it, and a step
-  /// function may take one by itself.
-  bool step_and_update(MicroBatcher& micro_batcher, const AnyBatch& batch, Means& means,
+  /// function may take some by itself.
+  bool step_and_update(MicroBatcher& micro_batcher, const AnyBatch& batch, const StepState& state,
                        bool update_is_due) {
     auto& runtime = trainer_.runtime_state();
-    const auto updates_before = runtime.total_updates();
+    const auto before = runtime.update_counts();
+    // Also after an exception, since an update that was taken stays.
+    const auto count_updates = c10::make_scope_exit(
+        [&] { trainer_.committed.updates = counters_.updates += runtime.updates_since(before); });
+
     trainer_.timer.enter(&Timings::step);
-    micro_batcher.run(trainer_.step, step_state(means, /*training=*/true), batch, update_is_due);
+    micro_batcher.run(trainer_.step, state, batch, update_is_due);
     if (update_is_due) {
       trainer_.timer.enter(&Timings::update);
+      runtime.update_pending(/*closure=*/[&] { micro_batcher.repeat(trainer_.step, state); });
       micro_batcher.forget_batches();
-      runtime.update_pending();
     }
-    const bool updated = runtime.total_updates() != updates_before;
-    counters_.updates += updated ? 1 : 0;
-    return updated;
+    return runtime.updates_since(before) > 0;
   }
 
   /// Updates with what has been accumulated, when no more batches will come.
   void flush() {
-    if (fit_.accumulated > 0) {
-      after_update(step_and_update(trainer_.micro_batcher, {}, counters_.means, true));
-    }
+    if (fit_.accumulated == 0) return;
+    step_and_update(trainer_.micro_batcher, {}, in_fit(), /*update_is_due=*/true);
+    after_update();
   }
 
   /// One batch and one update outside any fit: with no hooks, and in no epoch.
@@ -95,7 +100,7 @@ class Loop {
     Means means;
     MicroBatcher whole;
     try {
-      step_and_update(whole, batch, means, /*update_is_due=*/true);
+      step_and_update(whole, batch, step_state(means, training_prefix), /*update_is_due=*/true);
     } catch (...) {
       trainer_.runtime_state().discard_pending();
       throw;
@@ -119,6 +124,7 @@ class Loop {
     for (const auto hook : {&Callback::on_epoch_end, &Callback::after_epoch}) {
       trainer_.notify(hook);
       record_late_means(trainer_, /*provisional=*/false);
+      record_any_given_values(trainer_);
     }
     fit_.recorded_means.reset();
     act_on_requests(trainer_);
@@ -132,9 +138,9 @@ class Loop {
     trainer_.commit();
   }
 
-  /// Runs the step on `data` in eval mode. `use` gets the means while any weights that callbacks
+  /// Runs the step on each set in eval mode. `use` gets the means while any weights that callbacks
   /// put in place for the evaluation are still there.
-  void evaluate(BatchStream& data, const EvaluateOptions& options,
+  void evaluate(const std::vector<ValidationSet>& sets, const EvaluateOptions& options,
                 const std::function<void(const Means&)>& use) {
     require(options.batches >= 0, "evaluate: batches must not be negative, got ", options.batches);
     MicroBatcher micro_batcher(options.micro_batch);
@@ -142,17 +148,8 @@ class Loop {
     try {
       trainer_.callbacks.notify(&Callback::on_evaluation_begin, *trainer_.run);
       Means means;
-      std::int64_t batches = 0;
-      {
-        const auto scope = trainer_.runtime.evaluating();
-        DeviceBatches pass(data, {}, trainer_.replica());
-        for_each_batch(pass, [&](const AnyBatch& batch) {
-          micro_batcher.run(trainer_.step, step_state(means, /*training=*/false), batch, false);
-          micro_batcher.forget_batches();
-          return ++batches != options.batches;
-        });
-      }
-      require(batches > 0, "evaluate: the data has no batches");
+      for (const auto& [prefix, data] : sets)
+        evaluate_on(*data, micro_batcher, step_state(means, prefix), options.batches);
       use(means);
     } catch (...) {
       trainer_.callbacks.undo(&Callback::on_evaluation_end, *trainer_.run);
@@ -161,17 +158,35 @@ class Loop {
     trainer_.callbacks.undo(&Callback::on_evaluation_end, *trainer_.run);
   }
 
-  void validate(bool provisional = false) {
-    if (fit_.valid == nullptr) return;
+  void validate() {
+    if (fit_.valid.empty()) return;
     trainer_.timer.enter(&Timings::validation);
-    evaluate(*fit_.valid, {fit_.options.micro_batch, fit_.options.validation_batches},
+    evaluate(fit_.valid, {fit_.options.micro_batch, fit_.options.validation_batches},
              [&](const Means& means) {
-               record(trainer_, means, provisional);
+               record(trainer_, means, fit_.provisional);
                trainer_.notify(&Callback::on_validation_end);
+               record_any_given_values(trainer_);
              });
   }
 
  private:
+  static constexpr std::string_view training_prefix = "train/";
+
+  void evaluate_on(BatchStream& data, MicroBatcher& micro_batcher, const StepState& state,
+                   std::int64_t most_batches) {
+    const auto scope = trainer_.runtime.evaluating();
+    const auto feed = data.feed();
+    const auto before = feed ? host_copy(feed->saved()) : State();
+    std::int64_t batches = 0;
+    DeviceBatches pass(data, {}, trainer_.replica());
+    for_each_batch(pass, [&](const AnyBatch& batch) {
+      micro_batcher.run(trainer_.step, state, batch, false);
+      micro_batcher.forget_batches();
+      return ++batches != most_batches;
+    });
+    if (feed) feed->load(before);  // so that each evaluation has the same samples
+    require(batches > 0, "evaluate: the data has no batches");
+  }
   /// Opens the training data at the current position. Returns whether the data reaches that far.
   bool open(std::optional<DeviceBatches>& batches) {
     trainer_.timer.enter(&Timings::data);
@@ -189,8 +204,17 @@ class Loop {
     return true;
   }
 
-  StepState step_state(Means& means, bool training) const {
-    return {&trainer_.runtime_state(), &Access::state(means), training};
+  StepState step_state(Means& means, std::string_view prefix) const {
+    return {.runtime = &trainer_.runtime_state(),
+            .tally = &Access::state(means),
+            .training = prefix == training_prefix,
+            .prefix = prefix};
+  }
+
+  StepState in_fit() const {
+    auto state = step_state(counters_.means, training_prefix);
+    if (fit_.options.log_every_updates > 0) state.recent = &Access::state(counters_.recent);
+    return state;
   }
 
   void count(const AnyBatch& batch) {
@@ -198,12 +222,17 @@ class Loop {
     counters_.samples += batch.info.group_samples;
   }
 
-  void after_update(bool updated) {
+  void after_update() {
     fit_.accumulated = 0;
+    fit_.earlier_updates = std::exchange(fit_.updates, counters_.updates);
     trainer_.commit();
-    if (updated) trainer_.notify(&Callback::on_update_end);
-    const auto every = fit_.options.validate_every_updates;
-    if (updated && every > 0 && counters_.updates % every == 0) validate();
+    if (fit_.updates > fit_.earlier_updates) trainer_.notify(&Callback::on_update_end);
+    if (trainer_.reached_multiple_of(fit_.options.log_every_updates)) {
+      record_curves(trainer_);
+      trainer_.commit();
+      trainer_.notify(&Callback::on_record);
+    }
+    if (trainer_.reached_multiple_of(fit_.options.validate_every_updates)) validate();
     act_on_requests(trainer_);
   }
 

@@ -17,7 +17,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Runs the step function on a batch, in slices that fit the device.
 ///
 /// Under `auto_micro_batch` it keeps the batches since `forget_batches`, and when memory runs out
-/// it undoes them and runs them all again in smaller slices.
+/// it undoes them and runs them all again in smaller slices. It also keeps them for L-BFGS.
 class MicroBatcher {
  public:
   explicit MicroBatcher(std::int64_t micro_batch = 0)
@@ -28,6 +28,9 @@ class MicroBatcher {
   /// `before_update` says that an update follows this batch.
   void run(const StepFunction& function, const StepState& state, const AnyBatch& batch,
            bool before_update) {
+    // Copies, since a range may refill its memory, and a step may change its batch in place.
+    if (automatic_ || (state.training && state.runtime->any_needs_closure()))
+      kept_.push_back(batch.clone());
     const auto work = [&](bool overlap) {
       try {
         if (automatic_) run_within_memory(function, state, batch);
@@ -48,6 +51,16 @@ class MicroBatcher {
     else work(before_update && state.runtime->optimizers.size() == 1);
   }
 
+  /// Runs the batches since `forget_batches` once more, and drops what the step reports.
+  void repeat(const StepFunction& function, StepState state) const {
+    Tally dropped;
+    state.tally = &dropped;
+    state.recent = nullptr;
+    for (const auto& batch : kept_)
+      run_slices(function, state, batch.clone(), automatic_ ? found_limit : limit_,
+                 /*overlap=*/false);
+  }
+
   /// The batches so far will not be run again.
   void forget_batches() {
     kept_.clear();
@@ -60,9 +73,10 @@ class MicroBatcher {
  private:
   /// What the kept batches may have changed, as it was before them.
   struct Start {
-    Tally tally;
+    Tally tally, recent;
     SavedBuffers buffers;
     State random;
+    RuntimeState::UpdateCounts updates;
   };
 
   /// Whether some process may have to run BatchNorm on one sample. All give the same answer.
@@ -81,10 +95,10 @@ class MicroBatcher {
                          const AnyBatch& batch) {
     const auto& replica = *state.runtime->replica;
     if (!start_) {
-      start_.emplace(Start{*state.tally, SavedBuffers(replica), random_state(replica.device)});
+      start_.emplace(Start{*state.tally, state.recent != nullptr ? *state.recent : Tally(),
+                           SavedBuffers(replica), random_state(replica.device),
+                           state.runtime->update_counts()});
     }
-    // Copies, since a range may refill its memory, and a step may change its batch in place.
-    kept_.push_back(batch.clone());
     bool again = false;
     for (auto next = kept_.size() - 1; next < kept_.size();) {
       try {
@@ -94,11 +108,15 @@ class MicroBatcher {
       } catch (const c10::Error& error) {
         const auto samples = kept_[next].info.samples;
         const auto tried = found_limit > 0 ? std::min(found_limit, samples) : samples;
-        if (!is_out_of_memory(error) || tried <= 1) throw;
+        // An update that the step took by itself cannot be undone.
+        if (!is_out_of_memory(error) || tried <= 1 ||
+            state.runtime->updates_since(start_->updates) > 0)
+          throw;
         found_limit = (tried + 1) / 2;
         // A broken backward pass leaves part of a gradient, so the whole update starts again.
         if (state.training) state.runtime->discard_pending();
         *state.tally = start_->tally;
+        if (state.recent != nullptr) *state.recent = start_->recent;
         start_->buffers.restore();
         set_random_state(replica.device, start_->random);
         next = 0;
@@ -107,16 +125,25 @@ class MicroBatcher {
     }
   }
 
-  static void run_slices(const StepFunction& function, StepState state, const AnyBatch& batch,
-                         std::int64_t limit, bool overlap) {
+  /// The processes meet in an update, so one inside a step needs each of them to run it once.
+  std::string_view what_bars_updates(const StepState& state) const {
+    if (!state.runtime->collectives().several()) return {};
+    if (automatic_ || limit_ > 0) return "micro_batch with several processes";
+    return state.batch.some_have_none
+               ? "several processes of which one has had no batch in this epoch"
+               : "";
+  }
+
+  void run_slices(const StepFunction& function, StepState state, const AnyBatch& batch,
+                  std::int64_t limit, bool overlap) const {
     auto& runtime = *state.runtime;
     const auto& replica = *runtime.replica;
     const CurrentDevice current(replica.device);
     const auto scope = autocast_unless_fp32(replica.device, replica.precision);
     const auto samples = batch.info.samples;
     state.batch = batch.info;
-    runtime.inside_step = true;
-    const auto left = c10::make_scope_exit([&] { runtime.inside_step = false; });
+    auto& running = runtime.running_step.emplace(RunningStep{samples, what_bars_updates(state)});
+    const auto left = c10::make_scope_exit([&] { runtime.running_step.reset(); });
     // A filler is run so that whatever the step function counts stays the same on all processes.
     // It must leave no trace in the buffers or the generators.
     if (samples == 0 && !batch.empty() && state.training && replica.collectives.several()) {
@@ -132,7 +159,7 @@ class MicroBatcher {
         limit > 0 ? (samples + limit - 1) / limit : std::min<std::int64_t>(samples, 1);
     for (Shard slice{0, slices}; slice.rank < slices; ++slice.rank) {
       const auto [first, count] = slice.of(samples);
-      state.samples = count;
+      state.samples = running.samples = count;
       state.first_row = first;
       state.overlap = overlap && slice.rank + 1 == slices;
       auto step = Access::make<Step>(state);

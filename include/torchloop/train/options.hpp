@@ -21,6 +21,9 @@ struct FitOptions {
   std::int64_t validate_every_updates = 0;
   /// Validates on the first so many batches. 0 is all.
   std::int64_t validation_batches = 0;
+  /// After every so many updates, records the means since the last time as "update/NAME", and the
+  /// rate as "update/lr". Each time waits for the device once. 0 is off.
+  std::int64_t log_every_updates = 0;
 };
 
 /// Options of `Trainer::evaluate`.

@@ -14,6 +14,7 @@ auto in_source_order(Data& data) {
   if constexpr (is_loader<Data>) {
     auto options = Access::state(data)->options;
     options.shuffle = options.drop_last = false;
+    options.weights = {};
     const std::remove_cvref_t<Data> ordered(Access::state(data)->source, options);
     return stream_of<BatchOf<Data>>(ordered);
   } else {
@@ -50,7 +51,7 @@ auto predict(const Runtime& runtime, Function net, Data&& data) {
   detail::read_alone(stream, runtime.device(), [&](const detail::AnyBatch& batch) {
     outputs.push_back(
         detail::map_tensors(detail::output_of(net, std::move(batch.as<detail::BatchOf<Data>>())),
-                            [](const torch::Tensor& tensor) { return tensor.cpu(); }));
+                            [](const torch::Tensor& tensor) { return tensor.detach().cpu(); }));
   });
   detail::require(!outputs.empty(), "predict: the data has no batches");
   return detail::join_batches(std::move(outputs), [](const auto& parts) { return at::cat(parts); });

@@ -163,11 +163,25 @@ class Resumption {
   std::optional<State> newest_;
 };
 
+/// A class of the user's shows only with its first update whether it keeps state in LibTorch's map.
+inline void check_optimizers_can_be_saved(RuntimeState& runtime) {
+  for (const auto& updater : runtime.optimizers) {
+    if (is_known(*updater->optimizer)) continue;
+    require_saveable(updater->name, *updater->optimizer);
+    updater->must_be_saveable = true;
+    if (runtime.collectives().rank() != 0) continue;
+    runtime.replica->warnings.give(text_of("Checkpointing: any state of optimizer \"",
+                                           updater->name, "\", a ", kind_of(*updater->optimizer),
+                                           ", cannot be saved. ", advice_for_own_optimizers));
+  }
+}
+
 /// See `Run::resume`.
 inline bool resume(TrainerState& trainer, const std::filesystem::path& path) {
   auto& fit = trainer.fit;
   require(fit.setting_up, "resume: call it from on_setup");
   require(!path.empty(), "resume: the path is empty");
+  check_optimizers_can_be_saved(trainer.runtime_state());
   const auto place = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
   auto& phases = trainer.phases();
   trainer.make_last_stop_final();

@@ -27,7 +27,7 @@ class Run {
   const Runtime& runtime() const;
   /// The options of this `fit`.
   const FitOptions& options() const;
-  /// Whether this `fit` has validation data.
+  /// Whether this `fit` has validation data, its own or from `validate_on`.
   bool validates() const;
   /// Whether this `fit` starts with other validation data than the trainer's last, so that their
   /// values cannot be compared. It is false where the fit goes on from a checkpoint.
@@ -39,6 +39,8 @@ class Run {
   std::int64_t batches() const;
   /// The updates taken so far.
   std::int64_t updates() const;
+  /// In `on_update_end`: whether `updates()` has just reached or passed a multiple of this number.
+  bool every(std::int64_t updates) const;
   /// The samples trained on so far.
   std::int64_t samples() const;
   /// The batches run in this epoch so far.
@@ -56,6 +58,11 @@ class Run {
   /// Reports a value of the callback's own. Its mean over the epoch becomes "train/NAME". From the
   /// hooks at an epoch's end, it counts for the epoch that ends.
   void mean(std::string_view name, const Number& value);
+
+  /// Adds a value to the history under a full name, such as "valid/bleu". It is there when
+  /// `on_record` runs, after this hook or its update. Where several processes give one, it is their
+  /// mean.
+  void record(std::string_view name, const Number& value);
 
   /// Starts to split the wall time among the loop's phases, until this `fit` ends. The loop then
   /// waits for the device between the phases, which slows an accelerator down.
@@ -102,7 +109,7 @@ namespace torchloop { inline namespace v1 {
 
 TORCHLOOP_INLINE const Runtime& Run::runtime() const { return state_.runtime; }
 TORCHLOOP_INLINE const FitOptions& Run::options() const { return state_.fit.options; }
-TORCHLOOP_INLINE bool Run::validates() const { return state_.fit.valid != nullptr; }
+TORCHLOOP_INLINE bool Run::validates() const { return !state_.fit.valid.empty(); }
 TORCHLOOP_INLINE bool Run::validation_changed() const { return state_.fit.validation_changed; }
 
 TORCHLOOP_INLINE std::int64_t Run::epochs() const { return state_.counters.position.epoch; }
@@ -130,6 +137,19 @@ TORCHLOOP_INLINE void Run::mean(std::string_view name, const Number& value) {
   fit.recorded_means_changed = fit.recorded_means.has_value();
   auto& means = fit.recorded_means ? *fit.recorded_means : state_.counters.means;
   detail::Access::state(means).add("train/", name, value, Number(1));
+  if (fit.options.log_every_updates > 0 && !fit.recorded_means)
+    detail::Access::state(state_.counters.recent).add("train/", name, value, Number(1));
+}
+
+TORCHLOOP_INLINE void Run::record(std::string_view name, const Number& value) {
+  detail::require(!name.empty() && name != "epoch" && name != "updates", "record: \"", name,
+                  "\" cannot be a metric's name");
+  detail::require(state_.fitting, "record: call it during fit, or between begin and end");
+  detail::Access::state(state_.fit.unrecorded).add("", name, value, Number(1));
+}
+
+TORCHLOOP_INLINE bool Run::every(std::int64_t updates) const {
+  return state_.reached_multiple_of(updates);
 }
 
 TORCHLOOP_INLINE void Run::start_timing() { state_.timer.start(runtime().device()); }

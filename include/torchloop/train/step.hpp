@@ -7,6 +7,7 @@
 #include <torchloop/core/any_batch.hpp>
 #include <torchloop/core/definitions.hpp>
 #include <torchloop/metrics/means.hpp>
+#include <torchloop/metrics/whole_set.hpp>
 #include <torchloop/runtime/optimizer.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -29,6 +30,10 @@ struct StepState {
   bool overlap = false;
   /// Where the step's requests go while it is being captured.
   Tape* tape = nullptr;
+  /// What goes before a metric's name, such as "valid/".
+  std::string_view prefix{};
+  /// Under `log_every_updates`, the means since the last log.
+  Tally* recent = nullptr;
 };
 
 /// `Step::minimize` and `Step::mean`. With no weight, the slice counts by its samples.
@@ -36,6 +41,10 @@ void minimize(const StepState& step, const Optimizer& optimizer, const torch::Te
               const std::optional<Weight>& weight, bool retain_graph);
 void mean(const StepState& step, std::string_view name, const Number& value,
           const std::optional<Weight>& weight);
+
+/// `Step::metric`.
+void metric(const StepState& step, const WholeSetMetric& metric, const torch::Tensor& output,
+            const torch::Tensor& target);
 
 }  // namespace detail
 
@@ -62,11 +71,23 @@ class Step {
     detail::minimize(state_, optimizer, loss, options.weight, options.retain_graph);
   }
 
+  /// Updates now with what `minimize` has added, for a step that takes several updates. All
+  /// processes must do so equally often. During evaluation it does nothing.
+  void update(const Optimizer& optimizer) const {
+    if (state_.training) optimizer.step();
+  }
+
   /// Reports a mean over this batch, as "train/NAME" or "valid/NAME". Its weight in the epoch's
   /// mean is by default the batch's sample count. Nothing waits for the device.
   void mean(std::string_view name, const Number& value,
             const std::optional<Number>& weight = std::nullopt) {
     detail::mean(state_, name, value, weight);
+  }
+
+  /// Adds this batch to a metric of the whole set, such as `auroc`. Nothing waits for the device.
+  void metric(const WholeSetMetric& metric, const torch::Tensor& output,
+              const torch::Tensor& target) {
+    detail::metric(state_, metric, output, target);
   }
 
  private:
@@ -106,14 +127,24 @@ TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer
 TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const Number& value,
                            const std::optional<Weight>& weight) {
   if (step.samples == 0) return;
-  const auto* prefix = step.training ? "train/" : "valid/";
-  if (step.tape != nullptr) {
-    step.tape->means.push_back({std::string(name), value, weight});
-  } else if (weight && weight->summed) {
-    step.tally->add_part(prefix, name, value, step.samples, step.batch.group_samples);
-  } else {
-    step.tally->add(prefix, name, value, weight.value_or(Number(step.samples)));
+  if (step.tape != nullptr) return step.tape->means.push_back({std::string(name), value, weight});
+  for (auto* tally : {step.tally, step.recent}) {
+    if (tally == nullptr) continue;
+    if (weight && weight->summed)
+      tally->add_part(step.prefix, name, value, step.samples, step.batch.group_samples);
+    else tally->add(step.prefix, name, value, weight.value_or(Number(step.samples)));
   }
+}
+
+TORCHLOOP_INLINE void metric(const StepState& step, const WholeSetMetric& metric,
+                             const torch::Tensor& output, const torch::Tensor& target) {
+  const auto& [method, in_training] = Access::state(metric);
+  if (metric.goal != Goal::automatic) step.runtime->goals[metric.name] = metric.goal;
+  if (step.samples == 0 || (step.training && !in_training)) return;
+  auto part = summarize(metric, output, target);
+  if (step.tape != nullptr)
+    step.tape->means.push_back({metric.name, 0, std::nullopt, method, std::move(part)});
+  else step.tally->add_to_set(step.prefix, metric.name, method, part);
 }
 
 }}}  // namespace torchloop::v1::detail

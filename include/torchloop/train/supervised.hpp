@@ -66,6 +66,7 @@ auto score(const Scoring& scoring, Function& function, const auto& output,
 }
 
 template <class Metric>
+  requires(!std::same_as<Metric, WholeSetMetric>)
 void report(const Scoring& scoring, Metric& metric, int number, const auto& output) {
   const auto divisor = divisor_of(metric);
   const auto [value, weight] = score(scoring, metric, output, scoring.target_for(divisor), divisor);
@@ -75,11 +76,16 @@ void report(const Scoring& scoring, Metric& metric, int number, const auto& outp
   else mean(scoring.step, "metric" + std::to_string(number), value, weight);
 }
 
+inline void report(const Scoring& scoring, WholeSetMetric& metric, int,
+                   const torch::Tensor& output) {
+  detail::metric(scoring.step, metric, output, scoring.target_for({Divisor::Kind::targets}));
+}
+
 }  // namespace detail
 
 /// The usual step: minimizes `loss(net(input), target)`, and reports it as "loss" along with each
-/// `metric(output, target)`. A metric without a name (see `named`) is "metric1", "metric2" and so
-/// on. A loss that is a module moves to the model's device.
+/// `metric(output, target)` or `WholeSetMetric`. A metric without a name (see `named`) is
+/// "metric1", "metric2" and so on. A loss that is a module moves to the model's device.
 ///
 /// Each value counts by what its function divides by, so padding and the split of a batch change no
 /// result. That is known of torchloop's functions and LibTorch's loss modules. Any other counts by

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <torchloop/metrics/set_summary.hpp>
 #include <torchloop/optim/updater.hpp>
 #include <torchloop/runtime/optimizer.hpp>
 #include <vector>
@@ -15,11 +16,15 @@ struct Tape {
     std::shared_ptr<Updater> updater;
     Tensors gradients;
     std::optional<Weight> weight;
+    torch::Tensor loss;
   };
   struct Mean {
     std::string name;
     Number value;
     std::optional<Weight> weight;
+    /// For a metric of a whole set, in place of the value.
+    std::shared_ptr<const SetMethod> method{};
+    Tensors part{};
   };
 
   void minimize(const std::shared_ptr<Updater>& updater, const torch::Tensor& loss,
@@ -29,7 +34,7 @@ struct Tape {
     const auto seed = backward_seed(pass.loss(), 1, updater->scale());
     backwards.push_back(
         {updater, pass.gradients_of(trainable_parameters(*updater->optimizer), seed, retain_graph),
-         weight});
+         weight, loss.detach()});
   }
 
   /// Whether the step asked where its slice lies, so that another slice needs another recording.

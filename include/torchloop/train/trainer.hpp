@@ -18,6 +18,7 @@ class UntypedTrainer {
 
   void add(std::shared_ptr<Callback> callback) const;
   History fit(BatchStream& train, BatchStream* valid, const FitOptions& options) const;
+  void validate_on(const std::string& name, std::shared_ptr<BatchStream> data) const;
   History evaluate(BatchStream& data, const EvaluateOptions& options) const;
   Means step(AnyBatch batch);
   void begin(std::int64_t epoch_steps, const FitOptions& options);
@@ -78,6 +79,13 @@ class Trainer {
     auto stream = detail::stream_of<B>(train, std::is_lvalue_reference_v<Data>);
     auto validation = detail::stream_of<B>(valid, std::is_lvalue_reference_v<Validation>);
     return state_.fit(stream, &validation, options);
+  }
+
+  /// Has each validation of later fits also run on `data`, and report it as "NAME/...". That holds
+  /// between `begin` and `end` too. A named range that is no loader must outlive those fits.
+  template <BatchRange Data>
+  void validate_on(const std::string& name, Data&& data) {
+    state_.validate_on(name, detail::shared_stream_of<B>(std::forward<Data>(data)));
   }
 
   /// Runs the step in eval mode. The result has one value of each "valid/..." metric.
@@ -153,11 +161,22 @@ TORCHLOOP_INLINE History UntypedTrainer::fit(BatchStream& train, BatchStream* va
   return Fit(state_, train, valid, options).run();
 }
 
+TORCHLOOP_INLINE void UntypedTrainer::validate_on(const std::string& name,
+                                                  std::shared_ptr<BatchStream> data) const {
+  auto& sets = state_->validation_sets;
+  require(!state_->fitting, "validate_on: call it before fit or begin");
+  require_new_name("validate_on", name,
+                   name == "train" || name == "update" ||
+                       std::ranges::count(sets, name + '/', &ValidationSet::prefix) > 0);
+  sets.push_back({name + '/', std::move(data)});
+}
+
 TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
                                                   const EvaluateOptions& options) const {
   History result;
   const auto run = [&] {
-    Loop(*state_).evaluate(data, options, [&](const Means& means) {
+    Loop(*state_).evaluate({plain_validation(data)}, options, [&](const Means& means) {
+      state_->replica().warnings.read_conditions();
       Access::state(result).list = state_->records_of(means);
     });
   };

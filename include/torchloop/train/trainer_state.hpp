@@ -10,6 +10,7 @@
 #include <torchloop/metrics/history.hpp>
 #include <torchloop/runtime/runtime.hpp>
 #include <torchloop/train/callback_list.hpp>
+#include <torchloop/train/group_means.hpp>
 #include <torchloop/train/micro_batcher.hpp>
 #include <torchloop/train/phase_timer.hpp>
 
@@ -31,6 +32,14 @@ struct Counters {
   State stream{};
   /// This process's training metrics in this epoch.
   Means means{};
+  /// Under `log_every_updates`, its means since the last log.
+  Means recent{};
+};
+
+/// Data to validate on, with what goes before its metrics' names.
+struct ValidationSet {
+  std::string prefix;
+  std::shared_ptr<BatchStream> data;
 };
 
 /// What callbacks have asked for on this process. The loop acts on it between updates.
@@ -46,11 +55,14 @@ struct Requests {
 struct CurrentFit {
   FitOptions options{};
   BatchStream* train = nullptr;
-  BatchStream* valid = nullptr;
+  /// The fit's own, and then the trainer's.
+  std::vector<ValidationSet> valid{};
   std::optional<std::int64_t> epoch_size{};
   FitEntry::Call call{};
   /// The batches whose gradients wait for the next update.
   std::int64_t accumulated = 0;
+  /// The count when the hooks last heard of an update, and the one before. A step may take several.
+  std::int64_t updates = 0, earlier_updates = 0;
   /// Whether the processes have agreed on an interruption.
   bool interrupted = false;
   bool setting_up = false;
@@ -73,6 +85,10 @@ struct CurrentFit {
   /// them.
   std::optional<Means> recorded_means{};
   bool recorded_means_changed = false;
+  /// From `Run::record` on this process, until the processes next meet.
+  Means unrecorded{};
+  /// Set after the final save: what is recorded from then on goes when training goes on.
+  bool provisional = false;
 };
 
 /// All that a trainer knows, and its part of a checkpoint.
@@ -98,6 +114,11 @@ struct TrainerState final : Saveable {
     return stopped() || fit.replayed ||
            (fit.options.epochs && counters.position.epoch >= *fit.options.epochs) ||
            (fit.options.updates && counters.updates >= *fit.options.updates);
+  }
+
+  /// See `Run::every`.
+  bool reached_multiple_of(std::int64_t updates) const {
+    return updates > 0 && fit.updates / updates > fit.earlier_updates / updates;
   }
 
   void commit() { committed = counters; }
@@ -161,18 +182,10 @@ struct TrainerState final : Saveable {
 
   /// The means over all processes, as records of this moment.
   std::vector<Record> records_of(const Means& own, bool provisional = false) const {
-    replica().warnings.read_conditions();
-    Means all;
-    if (!collectives().several()) {
-      all = own;
-    } else {
-      for (const auto& part : collectives().all_gather(Access::state(own).saved())) {
-        Access::state(all).add_saved(part);
-      }
-    }
     std::vector<Record> made;
-    for (const auto& name : all.names()) {
-      made.push_back({name, counters.epochs_begun(), counters.updates, all[name], provisional});
+    for (auto& [name, value] : values_over_group(own, collectives())) {
+      made.push_back(
+          {std::move(name), counters.epochs_begun(), counters.updates, value, provisional});
     }
     return made;
   }
@@ -192,6 +205,7 @@ struct TrainerState final : Saveable {
     own.set("epoch_random", counters.stream);
     own.set("data", training_data.summary);
     own.set("means", Access::state(counters.means).saved());
+    own.set("recent_means", Access::state(counters.recent).saved());
     own.set("micro_batch", micro_batcher.found_limit);
   }
 
@@ -216,6 +230,8 @@ struct TrainerState final : Saveable {
   DataIdentity training_data;
   /// That of the last fit which had any.
   DataIdentity validation_data;
+  /// From `validate_on`.
+  std::vector<ValidationSet> validation_sets;
   History history;
   MicroBatcher micro_batcher;
   PhaseTimer timer;
@@ -238,6 +254,7 @@ struct TrainerState final : Saveable {
                 .stream = own.get<State>("epoch_random")};
     for (const auto& part : inherited) {
       Access::state(counters.means).add_saved(part.get<State>("means"));
+      Access::state(counters.recent).add_saved(part.get<State>("recent_means"));
     }
     // Format 1 has neither of these.
     counters.epoch_is_complete =

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <concepts>
+#include <memory>
+#include <torchloop/core/optimizer_state.hpp>
+#include <torchloop/core/state.hpp>
+#include <torchloop/optim/groups.hpp>
+#include <typeinfo>
+#include <vector>
+
+namespace torchloop { inline namespace v1 {
+
+/// An optimizer as a struct with a `double lr` and `update(weight, gradient, state, rate) const`,
+/// which changes one weight in place. It may have a `double weight_decay`, which groups can set,
+/// and `check(weight) const`, which sees each weight when the optimizer is made.
+template <class Rule>
+concept UpdateRule =
+    std::copyable<Rule> && requires(const Rule& rule, torch::Tensor& weight, State& state) {
+      { rule.lr } -> std::convertible_to<double>;
+      rule.update(weight, std::as_const(weight), state, 1.);
+    };
+
+namespace detail {
+
+/// A group's copy of a rule.
+struct RuleOptions : torch::optim::OptimizerOptions {
+  virtual void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state) const = 0;
+  virtual const std::type_info& type() const = 0;
+  double get_lr() const override { return rate; }
+  void set_lr(double lr) override { rate = lr; }
+
+  double rate = 0;
+};
+
+template <UpdateRule Rule>
+struct RuleOptionsOf final : RuleOptions {
+  explicit RuleOptionsOf(Rule given) : rule(std::move(given)) { rate = rule.lr; }
+  std::unique_ptr<OptimizerOptions> clone() const override {
+    return std::make_unique<RuleOptionsOf>(*this);
+  }
+  void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state) const override {
+    rule.update(weight, gradient, state, rate);
+  }
+  const std::type_info& type() const override { return typeid(Rule); }
+
+  Rule rule;
+};
+
+/// Applies a rule to each parameter that has a gradient, and keeps its state.
+class RuleOptimizer final : public torch::optim::Optimizer {
+ public:
+  using Optimizer::Optimizer;
+
+  const std::type_info& rule_type() const {
+    return dynamic_cast<const RuleOptions&>(defaults()).type();
+  }
+
+  torch::Tensor step(LossClosure closure = nullptr) override {
+    auto loss = closure ? closure() : torch::Tensor();
+    const torch::NoGradGuard no_gradients;
+    for (const auto& group : param_groups_) {
+      for (const auto& parameter : group.params()) {
+        if (parameter.grad().defined())
+          update(dynamic_cast<const RuleOptions&>(group.options()), parameter);
+      }
+    }
+    return loss;
+  }
+
+ private:
+  void update(const RuleOptions& rule, const torch::Tensor& parameter) {
+    auto& slot = state_[parameter.unsafeGetTensorImpl()];
+    if (!slot) slot = std::make_unique<RuleState>(parameter.scalar_type());
+    auto& state = static_cast<RuleState&>(*slot).values;
+    auto weight = parameter;
+    rule.update(weight, parameter.grad(), state);
+    // `weight = weight - ...` changes only the handle.
+    if (!weight.is_same(parameter)) parameter.copy_(weight);
+    for (const auto& [name, tensor] : state.tensors()) {
+      // The next update overwrites both.
+      if (tensor.is_alias_of(parameter.grad()) || tensor.is_alias_of(parameter))
+        state.set(name, tensor.clone());
+    }
+  }
+};
+
+template <UpdateRule Rule>
+std::shared_ptr<torch::optim::Optimizer> make_rule_optimizer(const ParameterGroups& trained,
+                                                             const Rule& rule) {
+  auto optimizer = std::make_shared<RuleOptimizer>(for_libtorch(trained.groups),
+                                                   std::make_unique<RuleOptionsOf<Rule>>(rule));
+  for (std::size_t i = 0; i < trained.groups.size(); ++i) {
+    const auto& options = trained.groups[i].options();
+    auto& group = optimizer->param_groups()[i];
+    auto own = rule;
+    if (options.lr) own.lr = static_cast<decltype(own.lr)>(*options.lr);
+    if constexpr (requires { own.weight_decay = 0; }) {
+      if (options.weight_decay)
+        own.weight_decay = static_cast<decltype(own.weight_decay)>(*options.weight_decay);
+    } else {
+      require(!options.weight_decay, "optimizer: ", c10::demangle_type<Rule>(),
+              " has no weight_decay");
+    }
+    if constexpr (requires(const torch::Tensor& weight) { own.check(weight); }) {
+      for (const auto& parameter : group.params()) own.check(parameter);
+    }
+    group.set_options(std::make_unique<RuleOptionsOf<Rule>>(std::move(own)));
+  }
+  return optimizer;
+}
+
+}  // namespace detail
+
+}}  // namespace torchloop::v1
