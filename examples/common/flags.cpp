@@ -10,6 +10,10 @@ std::optional<int> parse_flags(int argc, char** argv, const std::string& descrip
   CLI::App app(description);
   app.option_defaults()->always_capture_default();
   for (const auto& flag : own) {
+    if (auto* const* on = std::get_if<bool*>(&flag.value)) {
+      app.add_flag(flag.name, **on, flag.help);
+      continue;
+    }
     const auto* const* number = std::get_if<std::int64_t*>(&flag.value);
     auto* option = std::visit(
         [&](auto* value) { return app.add_option(flag.name, *value, flag.help); }, flag.value);

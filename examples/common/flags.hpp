@@ -26,10 +26,10 @@ struct Flags {
   std::int64_t save_every = 0;
 };
 
-/// A flag of one example: a path or a positive number.
+/// A flag of one example: a path, a positive number or a switch.
 struct OwnFlag {
   std::string name;
-  std::variant<std::filesystem::path*, std::int64_t*> value;
+  std::variant<std::filesystem::path*, std::int64_t*, bool*> value;
   std::string help;
   bool required = false;
 };

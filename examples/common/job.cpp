@@ -11,13 +11,13 @@ namespace example {
 class Job::Meter : public tl::Callback {
  public:
   void on_fit_begin(tl::Run& run) override {
-    samples = -run.samples();
+    samples -= run.samples();
     start_ = std::chrono::steady_clock::now();
   }
   void on_fit_end(tl::Run& run) override {
     run.runtime().synchronize();
     samples += run.samples();
-    seconds = seconds_since(start_);
+    seconds += seconds_since(start_);
   }
 
   std::int64_t samples = 0;
@@ -47,12 +47,13 @@ void Job::run_with_flags(const std::function<void(const tl::Runtime&)>& body) {
   if (threads > 0) torch::set_num_threads(threads);
   tl::cache_cpu_memory();
   tl::tune_cpu_kernels();
-  const tl::Runtime rt({.device = device,
-                        .precision = precision == "bf16"   ? tl::Precision::bf16
-                                     : precision == "fp16" ? tl::Precision::fp16
-                                                           : tl::Precision::fp32,
-                        .seed = seed,
-                        .group = tl::join({.timeout = std::chrono::duration<double>(timeout)})});
+  const tl::Runtime rt(
+      {.device = device,
+       .precision = precision == "bf16"   ? tl::Precision::bf16
+                    : precision == "fp16" ? tl::Precision::fp16
+                                          : tl::Precision::fp32,
+       .seed = seed,
+       .group = group ? group() : tl::join({.timeout = std::chrono::duration<double>(timeout)})});
   rank_ = rt.rank();
   const bool writes = rank_ == 0 && !json.empty();
   const auto unwritable = [&] { return std::runtime_error("cannot write " + json.string()); };

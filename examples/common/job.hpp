@@ -35,7 +35,10 @@ class Job : public Flags {
     return made;
   }
 
-  tl::FitOptions limits() const { return {.epochs = epochs, .updates = updates}; }
+  /// With `--out`, the logs get curves too.
+  tl::FitOptions limits() const {
+    return {.epochs = epochs, .updates = updates, .log_every_updates = out.empty() ? 0 : 50};
+  }
 
   /// Prints the time, and keeps the metrics and, with `--out`, the weights. Returns whether
   /// training ran to its end.
@@ -46,6 +49,9 @@ class Job : public Flags {
 
   /// What `--json` writes.
   nlohmann::json results = {{"metrics", nlohmann::json::object()}};
+
+  /// For a program that has processes of its own. By default they are the launcher's.
+  std::function<tl::Group()> group;
 
  private:
   class Meter;

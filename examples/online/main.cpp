@@ -52,9 +52,9 @@ int main(int argc, char** argv) {
     });
     trainer.add(tl::Progress());
 
-    example::ReplayBuffer replay;
+    const tl::ReplayBuffer<example::Transitions> replay({.capacity = 10'000, .seed = job.seed});
     example::Puck puck;
-    rt.track("replay", replay);
+    rt.track("replay", std::make_shared<example::SavedReplay>(example::SavedReplay{replay}));
     rt.track("position", puck.position);
     rt.track("velocity", puck.velocity);
 
@@ -69,7 +69,7 @@ int main(int argc, char** argv) {
       const auto action =
           explore ? torch::randint(3, {}).item<std::int64_t>() : best_action(rt, net, puck);
       const float reward = puck.push(action);
-      replay.add(state, action, reward, puck.observe());
+      replay.push_one({state, torch::full({1}, action), torch::full({1}, reward), puck.observe()});
       trainer.step(replay.sample(job.batch_size));
     }
     job.finish(trainer.end(), *net);

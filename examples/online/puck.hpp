@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <torchloop/core/state.hpp>
+#include <torchloop/torchloop.hpp>
 
 namespace example {
 
@@ -30,35 +30,20 @@ struct Transitions {
   auto tensors() { return std::tie(state, action, reward, next); }
 };
 
-/// The newest transitions. With `save` and `load`, a runtime can track it.
-class ReplayBuffer {
- public:
-  void add(const torch::Tensor& state, std::int64_t action, float reward,
-           const torch::Tensor& next) {
-    rows_[added_++ % rows_.size(0)] =
-        torch::cat({state, torch::tensor({static_cast<float>(action), reward}), next});
+/// Keeps the replay buffer in checkpoints, and also reads those of release 0.1, where the
+/// transitions were the rows of one tensor.
+struct SavedReplay {
+  void save(torchloop::State& state) const { buffer.save(state); }
+
+  void load(const torchloop::State& state) const {
+    if (!state.contains("rows")) return buffer.load(state);
+    const auto added = state.get<std::int64_t>("added");
+    const auto rows = state.get("rows").slice(0, 0, added).roll(-added, 0);  // oldest first
+    buffer.push({rows.slice(1, 0, 2), rows.slice(1, 2, 3).to(torch::kLong), rows.slice(1, 3, 4),
+                 rows.slice(1, 4)});
   }
 
-  Transitions sample(std::int64_t count) const {
-    const auto rows =
-        rows_.index_select(0, torch::randint(std::min(added_, rows_.size(0)), {count}));
-    return {rows.slice(1, 0, 2), rows.slice(1, 2, 3).to(torch::kLong), rows.slice(1, 3, 4),
-            rows.slice(1, 4)};
-  }
-
-  void save(torchloop::State& state) const {
-    state.set("rows", rows_);
-    state.set("added", added_);
-  }
-
-  void load(const torchloop::State& state) {
-    rows_ = state.get("rows");
-    added_ = state.get<std::int64_t>("added");
-  }
-
- private:
-  torch::Tensor rows_ = torch::zeros({10'000, 6});
-  std::int64_t added_ = 0;
+  torchloop::ReplayBuffer<Transitions> buffer;
 };
 
 }  // namespace example

@@ -11,6 +11,7 @@ from conftest import (
     BUILD,
     ROOT,
     assert_same_run,
+    cmake_setting,
     drive,
     mpirun,
     results,
@@ -130,6 +131,7 @@ def inputs(tmp_path_factory):
     return {
         "fashion_mnist": ["--data", folder],
         "finetune": ["--data", folder, "--weights", folder / "resnet.safetensors"],
+        "pinn": ["--lbfgs-updates", 6],
         "text": ["--data", ROOT / "LICENSE"],
     }
 
@@ -140,6 +142,10 @@ def inputs(tmp_path_factory):
 )
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(tmp_path, inputs, name, flags):
+    if name == "pinn" and "precision" in flags:
+        pytest.skip("it computes in double")
+    if name == "in_situ" and cmake_setting("MPIEXEC_EXECUTABLE").endswith("NOTFOUND"):
+        pytest.skip("this build found no MPI")
     words = [
         *inputs.get(name, []),
         *flags.split(),
