@@ -2,7 +2,9 @@ add_compile_options(-g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recove
 add_link_options(-fsanitize=fuzzer,address,undefined)
 find_package(ZLIB REQUIRED)
 
-add_executable(fuzz_weights EXCLUDE_FROM_ALL weights.cpp)
-target_link_libraries(fuzz_weights PRIVATE program_settings)
+foreach(name weights numpy)
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE program_settings)
+endforeach()
 add_executable(fuzz_idx EXCLUDE_FROM_ALL idx.cpp ${PROJECT_SOURCE_DIR}/examples/common/idx.cpp)
 target_link_libraries(fuzz_idx PRIVATE program_settings ZLIB::ZLIB)
