@@ -39,7 +39,7 @@ file(CONFIGURE OUTPUT own_average.hpp CONTENT "${average}" @ONLY)
 # Each translation unit costs half a minute before its first line, so the files share two.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
-set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 torchloop_program(unit_tests test_support benchmark_cases example_idx Catch2::Catch2)
 target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # A process for each file and not for each case, since LibTorch takes a second to load.
@@ -75,9 +75,10 @@ foreach(source IN LISTS python_tests)
 endforeach()
 # These keep both cores busy, and OpenMP and MPI crawl when they must share them.
 set_tests_properties(test_accelerator test_distributed test_examples test_interchange test_launchers
-                     test_release_0_1 PROPERTIES PROCESSORS 2)
+                     test_release_0_1 test_science PROPERTIES PROCESSORS 2)
 
-add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp)
+add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/replay_test.cpp)
+set_target_properties(loader_tests PROPERTIES UNITY_BUILD ON)
 torchloop_program(loader_tests test_support Catch2::Catch2)
 if(CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize=thread")
   add_test(NAME loader COMMAND loader_tests)
@@ -85,6 +86,7 @@ if(CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize=thread")
 endif()
 
 # What reads files and data, for ASan and UBSan in CI.
-add_executable(io_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/files_test.cpp unit/weights_test.cpp)
+add_executable(io_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/files_test.cpp unit/weights_test.cpp
+               unit/tensor_files_test.cpp)
 set_target_properties(io_tests PROPERTIES UNITY_BUILD ON)
 torchloop_program(io_tests test_support Catch2::Catch2)

@@ -37,6 +37,7 @@ Commands run_commands();
 Commands group_commands();
 Commands program_commands();
 Commands share_commands();
+Commands science_commands();
 
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);

@@ -18,6 +18,7 @@ int main(int argc, char** argv) {
     commands.merge(driver::group_commands());
     commands.merge(driver::program_commands());
     commands.merge(driver::share_commands());
+    commands.merge(driver::science_commands());
     commands.at(words.at(0))(arguments);
     return 0;
   } catch (const std::exception& error) {
