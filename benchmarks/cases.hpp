@@ -19,6 +19,14 @@ struct Trial {
   std::function<double()> result;
 };
 
+/// A trial that repeats `once`.
+inline Trial repeating(const std::function<void()>& once, std::function<double()> result) {
+  return {[once](std::int64_t repeats) {
+            for (std::int64_t i = 0; i < repeats; ++i) once();
+          },
+          std::move(result)};
+}
+
 /// On a GPU it returns the result after six steps, which are enough to replay a captured one. The
 /// sides are compared there, since TF32 drives their losses apart by 15% within 26 steps.
 inline std::optional<double> warm_up(const Trial& trial, torch::Device device,
@@ -52,6 +60,8 @@ struct Case {
 };
 
 std::vector<Case> step_cases();
+std::vector<Case> data_cases();
+/// With those of `data_cases`.
 std::vector<Case> part_cases();
 
 }  // namespace bench

@@ -16,14 +16,6 @@ namespace tl = torchloop;
 namespace nn = torch::nn;
 using torch::Tensor;
 
-/// A trial that repeats `once`.
-Trial repeating(const std::function<void()>& once, std::function<double()> result) {
-  return {[once](std::int64_t repeats) {
-            for (std::int64_t i = 0; i < repeats; ++i) once();
-          },
-          std::move(result)};
-}
-
 nn::Sequential mlp_on(const Setting& setting) {
   torch::manual_seed(0);
   auto net = example::mlp();

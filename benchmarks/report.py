@@ -9,6 +9,8 @@ from pathlib import Path
 from measure import PEERS, STEPS, Bench
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
+DATA = ["mapped", "stream"]
+STREAM_SAMPLES = 10_000
 GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates"]
 LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 # A step's arithmetic as PyTorch's FlopCounterMode counts it, and for linreg the least that it must
@@ -33,6 +35,8 @@ def table(heading: Row, rows: list[Row]) -> None:
 def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.ranks:
         return {name: ["one_process", "two_ranks", "ddp"] for name in ("mlp", "cnn")}
+    if flags.data:
+        return {name: ["plain", "torchloop"] for name in DATA}
     if flags.levers:
         return {name: ["plain", *LEVERS] + ["no_autograd"] * (name == "tiny") for name in STEPS}
     if flags.steps is not None:
@@ -41,7 +45,7 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
         }
     if flags.peers:
         return {name: ["plain", "torchloop", *PEERS] for name in STEPS}
-    plan = {name: ["plain", "torchloop"] for name in STEPS + PARTS}
+    plan = {name: ["plain", "torchloop"] for name in STEPS + PARTS + DATA}
     for name in STEPS:
         plan[name] = (
             ["untuned"] * (name in ("tiny", "mlp"))
@@ -133,6 +137,7 @@ def main() -> None:
         metavar="NAME",
         help="the steps alone, or one; also captured",
     )
+    kind.add_argument("--data", action="store_true", help="mapped files and streams alone")
     kind.add_argument("--levers", action="store_true", help="the steps, adding one lever at a time")
     kind.add_argument(
         "--ranks", action="store_true", help="two processes against one, and against DDP"
@@ -159,11 +164,16 @@ def main() -> None:
         f"{machine(bench)}.\nMedians of {bench.rounds} alternating rounds, with half their 95% interval.\n"
     )
     print_comparisons(bench)
+    if "stream" in bench.turns:
+        added = bench.compare(
+            "stream", "torchloop", "plain", lambda a, b: 1000 * (a - b) / STREAM_SAMPLES
+        )
+        print(f"StreamLoader adds {added} microseconds a sample.")
     if flags.peers:
         print_ratios_to(bench, {f"{peer} / torchloop": (peer, "torchloop") for peer in PEERS})
     elif flags.levers:
         print_ratios_to(bench, {f"plain / {lever}": ("plain", lever) for lever in LEVERS})
-    elif not flags.ranks and flags.steps is None:
+    elif not flags.ranks and not flags.data and flags.steps is None:
         print_overhead_and_limits(bench)
 
     times = {
