@@ -266,6 +266,7 @@ std::vector<Case> part_cases() {
   std::vector<Case> cases{{"limit_flops", "plain", 3, product_trial},
                           {"limit_flops", "torchloop", 3, product_trial, Tuning::all},
                           {"limit_memory", "plain", 3, copy_trial}};
+  std::ranges::move(data_cases(), std::back_inserter(cases));
   const auto compare = [&](const char* name, std::int64_t repeats, const auto& stock,
                            const auto& own) {
     cases.push_back({name, "plain", repeats, stock});
