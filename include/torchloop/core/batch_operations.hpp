@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <torchloop/core/batch.hpp>
 #include <torchloop/core/failure.hpp>
 #include <vector>
@@ -82,6 +84,31 @@ B join_batches(std::vector<B> parts, const Join& join) {
   return with_slots(std::move(parts.front()), joined);
 }
 
+/// Whether copying its bytes is all that copying it takes. For a small sample, that is several
+/// times as fast as an operation through the dispatcher.
+inline bool is_plain_memory(const torch::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == torch::kStrided && !tensor.is_quantized() &&
+         tensor.is_contiguous() && !tensor.requires_grad() && !tensor.is_conj() &&
+         !tensor.is_neg() && tensor.numel() > 0;
+}
+
+/// The tensors have one shape.
+inline torch::Tensor stacked(const std::vector<torch::Tensor>& column) {
+  const auto& first = column.front();
+  const auto is_plain = [&](const torch::Tensor& tensor) {
+    return tensor.dtype() == first.dtype() && is_plain_memory(tensor);
+  };
+  if (!std::ranges::all_of(column, is_plain)) return at::stack(column);
+  auto shape = first.sizes().vec();
+  shape.insert(shape.begin(), std::ssize(column));
+  auto all = at::empty(shape, first.options());
+  for (std::size_t i = 0; i < column.size(); ++i) {
+    std::memcpy(static_cast<char*>(all.data_ptr()) + i * first.nbytes(), column[i].const_data_ptr(),
+                first.nbytes());
+  }
+  return all;
+}
+
 template <BatchLike B>
 B stack_samples(std::vector<B> samples) {
   require(!samples.empty(), "batch: there are no samples to stack");
@@ -91,7 +118,7 @@ B stack_samples(std::vector<B> samples) {
               column.front().sizes(), " and ", tensor.sizes(),
               "; give the source a collate() that pads them");
     }
-    return at::stack(column);
+    return stacked(column);
   });
 }
 

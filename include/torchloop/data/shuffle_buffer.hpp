@@ -1,6 +1,9 @@
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+
 #include <cstdint>
+#include <cstring>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/state.hpp>
 #include <torchloop/device/random.hpp>
@@ -14,7 +17,14 @@ inline void make_private(torch::Tensor& tensor) {
   const bool alone = tensor.use_count() == 1 && tensor.has_storage() &&
                      tensor.storage().use_count() == 1 && tensor.storage().resizable() &&
                      !tensor.requires_grad();
-  if (!alone) tensor = tensor.detach().clone();
+  if (alone) return;
+  const auto given = std::move(tensor);
+  if (is_plain_memory(given)) {
+    tensor = at::detail::empty_cpu(given.sizes(), given.scalar_type());
+    std::memcpy(tensor.data_ptr(), given.const_data_ptr(), given.nbytes());
+  } else {
+    tensor = given.detach().clone();
+  }
 }
 
 /// Tensors of any shapes as two, since a buffer may have more than a file's header can list.
