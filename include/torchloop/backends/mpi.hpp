@@ -82,6 +82,7 @@ class MpiLifetime {
     if (completes(request, std::chrono::duration<double>(in_doubt ? 3 : INFINITY))) MPI_Finalize();
   }
 
+  // NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is made while compiling
   static inline constinit JoinOptions latest_;
   MPI_Comm farewell_ = MPI_COMM_NULL;
 };
