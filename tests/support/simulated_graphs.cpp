@@ -12,7 +12,7 @@ namespace {
 
 using hardware::machine;
 
-struct Graph final : torchloop::detail::Graph {
+struct Graph final : torchloop::detail::DeviceGraph {
   /// As after LibTorch 2.11, whichever other graphs use that workspace.
   ~Graph() override { machine().workspaces.erase(recording.stream); }
 
@@ -70,8 +70,8 @@ class Capturer final : public torchloop::detail::Capturer {
     work();
   }
 
-  std::unique_ptr<torchloop::detail::Graph> capture(const std::function<void()>& work,
-                                                    torchloop::detail::Graph* sibling) override {
+  std::unique_ptr<torchloop::detail::DeviceGraph> capture(
+      const std::function<void()>& work, torchloop::detail::DeviceGraph* sibling) override {
     auto graph = std::make_unique<Graph>();
     graph->recording = {stream_.id(), sibling != nullptr
                                           ? static_cast<Graph*>(sibling)->recording.pool

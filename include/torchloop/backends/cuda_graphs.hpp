@@ -19,7 +19,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 
 #ifdef TORCHLOOP_WITH_CUDA
 
-struct CudaGraph final : Graph {
+struct CudaGraph final : DeviceGraph {
   void replay() override { graph.replay(); }
   at::cuda::CUDAGraph graph;
 };
@@ -87,7 +87,8 @@ class CudaCapturer final : public Capturer {
     order(side_, main);
   }
 
-  std::unique_ptr<Graph> capture(const std::function<void()>& work, Graph* sibling) override {
+  std::unique_ptr<DeviceGraph> capture(const std::function<void()>& work,
+                                       DeviceGraph* sibling) override {
     const c10::cuda::CUDAStreamGuard on_side(side_);
     auto recorded = std::make_unique<CudaGraph>();
     c10::cuda::device_synchronize();

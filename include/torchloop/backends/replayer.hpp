@@ -55,7 +55,7 @@ class Replayer {
     Tensors inputs;
     Tape tape;
     std::vector<AfterReplay> changes;
-    std::unique_ptr<Graph> graph;
+    std::unique_ptr<DeviceGraph> graph;
   };
 
   void train(Step& step, const Tensors& batch, const Body& body) {

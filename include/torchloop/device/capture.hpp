@@ -8,9 +8,9 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Device work that was recorded once. A replay reads and writes the same addresses.
-class Graph {
+class DeviceGraph {
  public:
-  virtual ~Graph() = default;
+  virtual ~DeviceGraph() = default;
   virtual void replay() = 0;
 };
 
@@ -28,7 +28,8 @@ class Capturer {
   virtual void warm_up(const std::function<void()>& work) = 0;
   /// Records `work` without running it. The graph shares its memory with `sibling`, if that is not
   /// null. The results of either then last only until the other is replayed.
-  virtual std::unique_ptr<Graph> capture(const std::function<void()>& work, Graph* sibling) = 0;
+  virtual std::unique_ptr<DeviceGraph> capture(const std::function<void()>& work,
+                                               DeviceGraph* sibling) = 0;
 };
 
 /// Gives a device's capturer, or null where the device cannot capture.

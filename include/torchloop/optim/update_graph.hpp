@@ -70,7 +70,7 @@ class UpdateGraph {
     return signature;
   }
 
-  std::unique_ptr<Graph> graph_;
+  std::unique_ptr<DeviceGraph> graph_;
   std::vector<std::uint64_t> signature_;
   torch::Tensor norm_;
   int warm_ups_ = 1;
