@@ -15,13 +15,24 @@ struct LoadOptions {
   std::vector<std::string> skip{};
   /// Turns a key of the file into the model's key.
   std::function<std::string(const std::string&)> rename{};
+  /// Weights that the file lacks stay as they are. A key that the model lacks is still a failure.
+  bool partial = false;
+};
+
+/// Options of `save_weights`.
+struct SaveWeightsOptions {
+  /// Writes only the parameters that require a gradient, such as adapters.
+  bool trainable_only = false;
+  /// Turns a key of the model into the file's key.
+  std::function<std::string(const std::string&)> rename{};
 };
 
 namespace detail {
 
 void load_module(const torch::nn::Module& module, const std::filesystem::path& path,
                  const LoadOptions& options);
-void save_module(const torch::nn::Module& module, const std::filesystem::path& path);
+void save_module(const torch::nn::Module& module, const std::filesystem::path& path,
+                 const SaveWeightsOptions& options);
 void copy_module(const torch::nn::Module& from, const torch::nn::Module& to);
 
 }  // namespace detail
@@ -29,8 +40,9 @@ void copy_module(const torch::nn::Module& from, const torch::nn::Module& to);
 /// Writes a model's parameters and buffers under PyTorch's key names, atomically. The name's
 /// ending chooses the format: `.safetensors`, `.pt` or `.pth`.
 template <ModuleLike Module>
-void save_weights(const Module& model, const std::filesystem::path& path) {
-  detail::save_module(detail::pointee(model), path);
+void save_weights(const Module& model, const std::filesystem::path& path,
+                  const SaveWeightsOptions& options = {}) {
+  detail::save_module(detail::pointee(model), path, options);
 }
 
 /// Loads a safetensors file, an index of shards or a `torch.save`d state dict: all of it, or
@@ -96,6 +108,12 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
       fail("cannot read ", path.string(), ": ", failure.what());
     }
   }
+  if (options.partial) {
+    require(!stored.empty(), "load_weights: ", path.string(), " has no weights to load");
+    // Where no key fits, the message needs all of the model's for its hint.
+    const auto is_absent = [&](const auto& weight) { return !keys.contains(weight.first); };
+    if (!std::ranges::all_of(weights, is_absent)) std::erase_if(weights, is_absent);
+  }
   match_weights(weights, stored,
                 "load_weights: " + path.string() + " does not fit the model" +
                     (advice.empty() ? "" : ". " + advice))
@@ -103,12 +121,23 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
 }
 
 TORCHLOOP_INLINE void save_module(const torch::nn::Module& module,
-                                  const std::filesystem::path& path) {
+                                  const std::filesystem::path& path,
+                                  const SaveWeightsOptions& options) {
   const auto extension = extension_of(path);
   const bool safetensors = extension == ".safetensors";
   require(safetensors || extension == ".pt" || extension == ".pth", "save_weights: the name ",
           path.string(), " must end in .safetensors, .pt or .pth");
-  const auto weights = weights_of(module);
+  auto weights = weights_of(module);
+  if (options.trainable_only) {
+    std::erase_if(weights, [](const auto& weight) { return !weight.second.requires_grad(); });
+    require(!weights.empty(),
+            "save_weights: trainable_only is set, but no parameter requires a gradient");
+  }
+  std::set<std::string> keys;
+  for (auto& [key, tensor] : weights) {
+    if (options.rename) key = options.rename(key);
+    require(keys.insert(key).second, "save_weights: two keys of the model become \"", key, '"');
+  }
   write_atomically(path, [&](const File& file) {
     if (!safetensors) write_pt(weights, file);
     else write_safetensors(without_ties(weights), [&](std::string_view part) { file.write(part); });
