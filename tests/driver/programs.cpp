@@ -152,8 +152,9 @@ tl::Batch random_samples(Dice& dice) {
 /// All its choices come from its seed, and none from what training does.
 class Program {
  public:
-  Program(std::int64_t seed, fs::path out, Fuse& fuse)
-      : dice_(seed), out_(std::move(out)), fuse_(fuse) {
+  Program(std::int64_t seed, fs::path out, Fuse& fuse, bool save_frozen)
+      : dice_(seed), out_(std::move(out)), fuse_(fuse), options_{.save_frozen = save_frozen} {
+    if (seed % 3 == 0) net_->parameters()[0].requires_grad_(false);
     fuse_.between_fits = seed % 4 != 3;
   }
 
@@ -192,7 +193,9 @@ class Program {
     if (dice_.one_in(3)) opt()->param_groups()[0].options().set_lr(0.02);
     if (dice_.one_in(4)) opt().schedule(tl::cosine({.updates = 40}));
     if (dice_.one_in(5)) {
-      teacher_ = rt_.model(c10::str("teacher", fit), layers());
+      // Its weights can be had again only from the earlier fit's checkpoint.
+      teacher_ = rt_.model(c10::str("teacher", fit), layers(),
+                           keep_fits_ > 0 ? options_ : tl::ModelOptions());
       tl::copy_weights(net_, *teacher_);
       (*teacher_)->eval();
       added_model_ = true;
@@ -299,9 +302,10 @@ class Program {
   Dice dice_;
   fs::path out_, folder_;
   Fuse& fuse_;
+  tl::ModelOptions options_;
   std::int64_t keep_fits_ = dice_.one_in(4) ? 0 : 4;
   tl::Runtime rt_{{.device = "cpu", .seed = 0}};
-  tl::Model<nn::SequentialImpl> net_ = rt_.model("net", layers());
+  tl::Model<nn::SequentialImpl> net_ = rt_.model("net", layers(), options_);
   std::optional<tl::Model<nn::SequentialImpl>> teacher_;
   std::vector<tl::Optimizer> optimizers_;
   std::shared_ptr<tl::WeightAverage> average_;
@@ -316,6 +320,9 @@ struct Quiet : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+/// Half of the broken runs leave frozen weights out of their checkpoints, which must not show.
+bool saves_frozen(std::int64_t seed) { return seed / 4 % 2 == 0; }
+
 /// Returns whether the fuse was reached.
 bool run_broken(std::int64_t seed, const fs::path& out, Fuse fuse) {
   const pid_t child = fork();
@@ -324,7 +331,7 @@ bool run_broken(std::int64_t seed, const fs::path& out, Fuse fuse) {
     alarm(60);
     torch::set_num_threads(1);  // OpenMP forgets it in a child, and the rounding depends on it
     try {
-      Program(seed, out, fuse).run();
+      Program(seed, out, fuse, saves_frozen(seed)).run();
     } catch (const std::domain_error&) {
       _exit(1);
     } catch (const std::exception& error) {
@@ -352,7 +359,7 @@ void programs(const Arguments& arguments) {
     const auto out = arguments.path("out") / std::to_string(seed);
     try {
       Fuse whole, last;
-      Program(seed, out / "whole", whole).run();
+      Program(seed, out / "whole", whole, /*save_frozen=*/true).run();
       Dice dice(~seed);
       bool ended = false;
       for (auto left = dice.from(1, 2), most = whole.moments; left > 0 && !ended;
@@ -363,7 +370,7 @@ void programs(const Arguments& arguments) {
         // Running a program again that has ended would take it past a `StopOnceAt`.
         ended = !broke && !whole.between_fits;
       }
-      if (!ended) Program(seed, out / "broken", last).run();
+      if (!ended) Program(seed, out / "broken", last, saves_frozen(seed)).run();
     } catch (const std::exception& error) {
       throw std::runtime_error(c10::str("program ", seed, ": ", error.what()));
     }

@@ -10,9 +10,16 @@ import pytest
 from conftest import drive
 from safetensors.numpy import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
 
 COUNT = int(os.environ.get("TORCHLOOP_PROGRAMS", "200"))
 AT_ONCE = 50
+
+
+def checksum(values):
+    """What a checkpoint holds of a weight that it leaves out."""
+    kind = {"float32": "Float", "int64": "Long"}[values.dtype.name]
+    return crc32c(f"{kind}{list(values.shape)}".encode() + values.tobytes())
 
 
 def outcome(folder):
@@ -29,9 +36,9 @@ def outcome(folder):
                 found[f"{board.name}/{name}"] = points
     for best in folder.glob("checkpoints-*/best.safetensors"):
         found[best.parent.name] = {
-            key: values.tobytes()
+            key.partition("/")[2]: checksum(values) if key.startswith("model/") else values.item()
             for key, values in load_file(best).items()
-            if key.startswith("model/")
+            if key.startswith(("model/", "omitted/"))
         }
     return found
 

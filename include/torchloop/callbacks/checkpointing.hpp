@@ -91,7 +91,8 @@ class Checkpointing : public MetricWatcher {
 
   void ask_to_save_best(Run& run, bool provisional) {
     const bool validated = !options_.best.starts_with("train/") && run.runtime().rank() == 0;
-    new_best_ = {validated ? run.runtime().snapshot_weights() : State(), provisional};
+    new_best_ = {validated ? detail::snapshot_sharing_unchanged(run.runtime()) : State(),
+                 provisional};
     run.save();
   }
 

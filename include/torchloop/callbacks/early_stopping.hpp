@@ -86,7 +86,7 @@ class EarlyStopping : public MetricWatcher {
   }
 
   State weights_to_restore(const Run& run) const {
-    return options_.restore_best ? run.runtime().snapshot_weights() : State();
+    return options_.restore_best ? detail::snapshot_sharing_unchanged(run.runtime()) : State();
   }
 
   /// False once the program has added a model or replaced a layer: those never had the best value.

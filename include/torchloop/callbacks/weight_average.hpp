@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <torchloop/train/callback.hpp>
 #include <utility>
@@ -29,6 +30,9 @@ class WeightAverage : public Callback {
     for (std::size_t i = 0; i < averages_.size(); ++i) {
       parameters_[i].detach().copy_(averages_[i]);
     }
+    for (const auto& waiting : waiting_) {
+      if (waiting.has_trained()) waiting.parameter.detach().copy_(waiting.original);
+    }
   }
 
   void on_fit_begin(Run& run) override {
@@ -36,7 +40,7 @@ class WeightAverage : public Callback {
   }
 
   void on_update_end(Run& run) override {
-    if (averages_.empty()) {
+    if (averages_.empty() || std::ranges::any_of(waiting_, &Waiting::has_trained)) {
       bind(run);
       if (std::exchange(fresh_, false) || averages_.empty()) return;
     }
@@ -70,11 +74,22 @@ class WeightAverage : public Callback {
   void load(const State& state) override {
     fresh_ = state.get<bool>("fresh");
     by_name_ = state.get<State>("average");
-    parameters_.clear();
-    averages_.clear();
+    unbind();
   }
 
  private:
+  /// A parameter that has never changed is its own average, and needs no memory for one.
+  struct Waiting {
+    bool has_trained() const { return !original.is_alias_of(parameter); }
+    torch::Tensor parameter, original;
+  };
+
+  void unbind() {
+    parameters_.clear();
+    averages_.clear();
+    waiting_.clear();
+  }
+
   /// In 16 bits, an average would not move at all under a decay near 1.
   static torch::Tensor at_least_float(const torch::Tensor& tensor) {
     return tensor.to(c10::promoteTypes(tensor.scalar_type(), torch::kFloat));
@@ -83,24 +98,29 @@ class WeightAverage : public Callback {
   /// Pairs each parameter with its average, on its device. A parameter that is new, or has another
   /// shape than before, starts from itself.
   void bind(Run& run) {
-    parameters_.clear();
-    averages_.clear();
+    unbind();
+    const auto unchanged = run.runtime().unchanged_weights();
     for (const auto& [name, parameter] : run.runtime().parameters()) {
       if (!parameter.is_floating_point() && !parameter.is_complex()) continue;
-      const auto wide = at_least_float(parameter.detach());
-      const bool known = by_name_.contains(name) && by_name_.get(name).sizes() == wide.sizes();
-      const auto average =
-          known ? by_name_.get(name).to(wide.device(), wide.scalar_type()) : wide.clone();
+      const bool known = by_name_.contains(name) && by_name_.get(name).sizes() == parameter.sizes();
+      const auto original = unchanged.find(name);
+      if (original != unchanged.end() && original->second.is_alias_of(parameter) &&
+          (!known || by_name_.get(name).is_same(original->second))) {
+        waiting_.push_back({parameter, original->second});
+        by_name_.set(name, original->second);
+        continue;
+      }
+      const auto average = torch::empty_like(at_least_float(parameter.detach()));
       parameters_.push_back(parameter);
-      averages_.push_back(
-          average.strides() == wide.strides() ? average : torch::empty_like(wide).copy_(average));
-      by_name_.set(name, averages_.back());
+      averages_.push_back(average.copy_(known ? by_name_.get(name) : parameter.detach()));
+      by_name_.set(name, average);
     }
   }
 
   double decay_;
   State by_name_;
   std::vector<torch::Tensor> parameters_, averages_, trained_;
+  std::vector<Waiting> waiting_;
   bool fresh_ = true;
   int depth_ = 0;
 };

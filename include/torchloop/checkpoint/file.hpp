@@ -46,6 +46,7 @@ inline std::string checksum_digits(std::uint32_t crc) {
   if (snapshot.contains("fits")) {
     metadata["fit"] = std::to_string(snapshot.get("fits/trainer").numel() - 1);
   }
+  if (snapshot.contains("omitted")) metadata["needs"] = "omitted";
   const auto header = safetensors_header(tensors, metadata);
   const auto write = [&](const File& file) {
     file.write(header);
@@ -130,8 +131,9 @@ inline State read_checkpoint(const std::filesystem::path& path) {
           " has format version ", written_as, ", but this torchloop reads up to ",
           checkpoint_version, "; use a newer torchloop");
   // A checkpoint that is not whole in this one file says what its reader must know.
-  require(!file.metadata.contains("needs"), "checkpoint: ", bytes.name, " needs \"",
-          file.metadata["needs"], "\", which this torchloop cannot read; use a newer torchloop");
+  require(!file.metadata.contains("needs") || file.metadata["needs"] == "omitted",
+          "checkpoint: ", bytes.name, " needs \"", file.metadata["needs"],
+          "\", which this torchloop cannot read; use a newer torchloop");
   return written_as == "1" ? without_digit_groups(state) : state;
 }
 

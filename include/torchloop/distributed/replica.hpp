@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <memory>
+#include <set>
 #include <string>
 #include <torchloop/core/late_warnings.hpp>
 #include <torchloop/core/optimizer_state.hpp>
@@ -12,6 +13,7 @@
 #include <torchloop/device/random.hpp>
 #include <torchloop/distributed/batch_shares.hpp>
 #include <torchloop/distributed/collectives.hpp>
+#include <torchloop/io/original_weights.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -98,11 +100,43 @@ struct Replica {
     if (!aligned) align();
   }
 
+  /// Takes the originals of the models that `choose` accepts, if they await that.
+  template <class Choose>
+  void keep_originals(const Choose& choose, bool with_buffers) {
+    for (const auto& [name, module] : models) {
+      if (!choose(name) || awaiting_originals.erase(name) == 0) continue;
+      const TensorSet parameters(module->parameters());
+      if (collectives.several()) require_same();
+      for (const auto& [key, tensor] : without_ties(weights_of(*module))) {
+        if (!with_buffers && !parameters.contains(tensor)) continue;
+        if (!aligned) collectives.broadcast({tensor});
+        originals.add((name + '/').append(key), tensor, parameters.contains(tensor));
+      }
+    }
+  }
+
+  /// When training begins.
+  void keep_originals(bool with_buffers) {
+    if (!awaiting_originals.empty())
+      keep_originals([](const std::string&) { return true; }, with_buffers);
+  }
+
+  void before_update(const torch::optim::Optimizer& optimizer) {
+    if (!originals.shares_any()) return;
+    originals.notice_changes();
+    for (const auto& parameter : parameters_of(optimizer)) {
+      if (parameter.requires_grad() || parameter.grad().defined()) originals.release(parameter);
+    }
+  }
+
   torch::Device device;
   Precision precision;
   Collectives collectives;
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
   std::vector<std::shared_ptr<torch::optim::Optimizer>> optimizers{};
+  /// The models with `save_frozen` off, and those of them that have not begun to train.
+  std::set<std::string> omitting{}, awaiting_originals{};
+  OriginalWeights originals{};
   LateWarnings warnings{};
   BatchShares shares{collectives.size()};
   /// The fits that are between `on_fit_begin` and their end.

@@ -90,6 +90,7 @@ class Updater {
       const NoAutocast no_autocast;
       const torch::NoGradGuard no_gradients;
       std::optional<Stashed> own(std::in_place, *this);
+      replica->before_update(*optimizer);
       const auto buffers = replica->collectives.several() ? replica->buffers() : Tensors();
       const auto again = [&] {
         gradients_.drop_gradients();

@@ -14,6 +14,9 @@ struct ModelOptions {
   /// Lays convolution weights and image inputs out channels-last, which is faster. A forward that
   /// calls `.view` on a convolution's output must then call `.reshape`.
   bool channels_last = false;
+  /// With false, checkpoints hold only a checksum of each weight that has not changed since
+  /// training began, and callbacks do not copy it. A resumed program must start from the same ones.
+  bool save_frozen = true;
 };
 
 namespace detail {

@@ -100,6 +100,10 @@ class Runtime {
   std::map<std::string, torch::Tensor> parameters() const;
   /// Copies of `weights()` on the CPU, which later training does not change.
   State snapshot_weights() const;
+  /// The parameters of models with `save_frozen` off that no optimizer has trained yet. Each
+  /// tensor serves as a copy, though it takes no memory until its parameter begins to train. Do not
+  /// write to it.
+  std::map<std::string, torch::Tensor> unchanged_weights() const;
   /// Copies a snapshot's weights into the models, in place. Weights that it lacks stay as they
   /// are. One that the models lack, or have in another shape, is a failure with nothing changed.
   void restore_weights(const State& snapshot) const;
@@ -183,6 +187,11 @@ class Runtime {
 
   std::shared_ptr<detail::RuntimeState> state_;
 };
+
+namespace detail {
+/// `snapshot_weights()`, but with `unchanged_weights()` where those can stand in for copies.
+State snapshot_sharing_unchanged(const Runtime& runtime);
+}  // namespace detail
 
 }}  // namespace torchloop::v1
 

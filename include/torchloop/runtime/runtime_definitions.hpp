@@ -47,6 +47,9 @@ TORCHLOOP_INLINE void Runtime::add_model(const std::string& name,
   }
   state_->replica->models.emplace_back(name, std::move(module));
   state_->replica->aligned = false;
+  if (options.save_frozen) return;
+  state_->replica->omitting.insert(name);
+  state_->replica->awaiting_originals.insert(name);
 }
 
 TORCHLOOP_INLINE Optimizer Runtime::optimizer(
@@ -86,6 +89,22 @@ TORCHLOOP_INLINE State Runtime::snapshot_weights() const {
   State snapshot;
   for (const auto& [name, tensor] : state_->replica->weights()) {
     snapshot.set(name, detail::host_copy(tensor));
+  }
+  return snapshot;
+}
+
+TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Runtime::unchanged_weights() const {
+  return state_->replica->originals.shared();
+}
+
+TORCHLOOP_INLINE State detail::snapshot_sharing_unchanged(const Runtime& runtime) {
+  const auto unchanged = runtime.unchanged_weights();
+  State snapshot;
+  for (const auto& [name, tensor] : runtime.weights()) {
+    const auto found = unchanged.find(name);
+    const bool shares =
+        found != unchanged.end() && identity_of(found->second) == identity_of(tensor);
+    snapshot.set(name, shares ? found->second : host_copy(tensor));
   }
   return snapshot;
 }
@@ -161,7 +180,8 @@ TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path,
   auto snapshot = detail::snapshot_of(*state_);
   collectives.on_rank_zero([&] {
     detail::show_other_weights(snapshot, *state_->replica, options.weights);
-    detail::write_checkpoint(path, snapshot).commit();
+    detail::write_checkpoint(path, detail::without_what_is_known(snapshot, *state_->replica))
+        .commit();
   });
 }
 

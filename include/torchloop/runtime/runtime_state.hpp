@@ -127,6 +127,8 @@ struct RuntimeState {
   /// Before an update outside any fit. A loop of one's own is a run from its first update on.
   void note_own_update() {
     callbacks_for_evaluation.clear();
+    // A forward pass has already run, so a buffer may no longer be what the program starts from.
+    replica->keep_originals(/*with_buffers=*/false);
     if (!changes.watching()) changes.start_watching();
   }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <torchloop/checkpoint/omitted.hpp>
 #include <torchloop/checkpoint/saved_parts.hpp>
 #include <torchloop/checkpoint/snapshot.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
@@ -77,7 +78,8 @@ inline void require_parts(const RuntimeState& runtime, const State& snapshot, Ta
           tracked);
 }
 
-inline void restore_runtime(RuntimeState& runtime, const State& snapshot, Take take) {
+inline void restore_runtime(RuntimeState& runtime, const State& saved, Take take) {
+  const auto snapshot = made_whole(saved, *runtime.replica);
   const auto& collectives = runtime.collectives();
   collectives.on_all([&] { require_parts(runtime, snapshot, take); });
   auto parts = saveables_of(runtime);

@@ -93,6 +93,7 @@ class Fit {
   void begin() {
     if (stage_ == Stage::held_back) return;
     if (!trainer_->resumed_from.empty()) trainer_->make_last_stop_final();
+    trainer_->replica().keep_originals(/*with_buffers=*/true);
     fit_.setting_up = true;
     trainer_->notify(&Callback::on_setup);
     fit_.setting_up = false;
@@ -158,7 +159,7 @@ class Fit {
 
     // An unfinished fit must not go on from weights that `on_fit_end` puts in the models.
     const bool unfinished = fit_.interrupted;
-    const auto trained = unfinished ? trainer_->runtime.snapshot_weights() : State();
+    const auto trained = unfinished ? snapshot_sharing_unchanged(trainer_->runtime) : State();
     const auto stopped_by = fit_.requests.stop;
     trainer_->notify(&Callback::on_fit_end);
     record_late_means(*trainer_, /*provisional=*/true);

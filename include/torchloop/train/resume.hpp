@@ -99,6 +99,7 @@ class Resumption {
       for (const auto& [name, tensor] : trainer_.replica().weights()) {
         const auto key = "model/" + name;
         if (newest_->contains(key) && newest_->get(key).sizes() == tensor.sizes()) {
+          trainer_.replica().originals.release(tensor);
           overwrite(tensor, newest_->get(key));
         }
       }
@@ -127,7 +128,8 @@ class Resumption {
     if (group.any(!same_job)) return false;
     const auto trainer =
         trainer_.runtime_state().trainers.at(static_cast<std::size_t>(trainer_.number)).lock();
-    detail::restore(newest(), {{"trainer/" + std::to_string(trainer_.number), trainer}}, group);
+    detail::restore(made_whole(newest(), trainer_.replica()),
+                    {{"trainer/" + std::to_string(trainer_.number), trainer}}, group);
     return true;
   }
 
