@@ -1,12 +1,53 @@
 #pragma once
 
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/ir/constants.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/runtime/graph_iterator.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <memory>
+#include <torchloop/graph/recorded_mode.hpp>
 #include <torchloop/runtime/model.hpp>
 
 namespace torchloop { inline namespace v1 {
+
+namespace detail {
+
+/// A traced module never reads its mode: its calls hold the one that it was traced in.
+inline std::shared_ptr<ModeWarnings> warnings_for(const torch::jit::Module& script) {
+  auto warnings = std::make_shared<ModeWarnings>();
+  const auto method = script.find_method("forward");
+  if (!method) return warnings;
+  auto graph = method->graph()->copy();
+  torch::jit::Inline(*graph);
+  bool training = false, evaluation = false;
+  torch::jit::DepthFirstGraphNodeIterator nodes(graph);
+  while (const auto* node = nodes.next()) {
+    if (node->kind() == c10::prim::GetAttr && node->s(c10::attr::name) == "training")
+      return warnings;
+    const auto* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;
+    if (schema == nullptr) continue;
+    const auto mode = mode_argument(
+        *schema, [&](std::size_t i) { return torch::jit::toIValue(node->inputs()[i]); });
+    if (mode) (mode->training ? training : evaluation) = true;
+  }
+  const std::string advice = ". Use torch.export and tl::Exported, or torch.jit.script";
+  if (training) {
+    warnings->in_evaluation =
+        "model: this TorchScript module was traced in training mode, and ignores eval(): "
+        "validation has dropout, and changes its norms' statistics" +
+        advice;
+  } else if (evaluation) {
+    warnings->in_training =
+        "model: this TorchScript module was traced in eval mode, so it trains with no dropout, and "
+        "its norms keep their statistics" +
+        advice;
+  }
+  return warnings;
+}
+
+}  // namespace detail
 
 /// A TorchScript module as a `torch::nn::Module` that shares its weights and their names.
 /// `Runtime::model` makes one of a `torch::jit::Module`.
@@ -14,22 +55,12 @@ class ScriptModule : public torch::nn::Module {
  public:
   /// Starts in the mode that the module was saved in.
   explicit ScriptModule(const torch::jit::Module& script)
-      : Module(script.type()->name().value_or("ScriptModule").name()), script_(script) {
-    Module::train(script.is_training());
-    for (const auto& item : script.named_parameters(/*recurse=*/false)) {
-      register_parameter(item.name, item.value, item.value.requires_grad());
-    }
-    for (const auto& item : script.named_buffers(/*recurse=*/false)) {
-      register_buffer(item.name, item.value);
-    }
-    for (const auto& item : script.named_children()) {
-      register_module(item.name, std::make_shared<ScriptModule>(item.value));
-    }
-  }
+      : ScriptModule(script, detail::warnings_for(script)) {}
 
   /// Runs a `forward` that returns one tensor. For any other, call `script().forward`.
   template <class... Arguments>
   torch::Tensor forward(Arguments&&... arguments) {
+    if (warnings_) warnings_->check(*this, torch::GradMode::is_enabled());
     const auto output = script_.forward({c10::IValue(std::forward<Arguments>(arguments))...});
     detail::require(output.isTensor(), "model: this TorchScript forward returns a ",
                     output.tagKind(), " and not a tensor; call net->script().forward(...)");
@@ -45,7 +76,25 @@ class ScriptModule : public torch::nn::Module {
   }
 
  private:
+  /// A submodule has no warnings of its own.
+  ScriptModule(const torch::jit::Module& script, std::shared_ptr<detail::ModeWarnings> warnings)
+      : Module(script.type()->name().value_or("ScriptModule").name()),
+        script_(script),
+        warnings_(std::move(warnings)) {
+    Module::train(script.is_training());
+    for (const auto& item : script.named_parameters(/*recurse=*/false)) {
+      register_parameter(item.name, item.value, item.value.requires_grad());
+    }
+    for (const auto& item : script.named_buffers(/*recurse=*/false)) {
+      register_buffer(item.name, item.value);
+    }
+    for (const auto& item : script.named_children()) {
+      register_module(item.name, std::make_shared<ScriptModule>(ScriptModule(item.value, nullptr)));
+    }
+  }
+
   torch::jit::Module script_;
+  std::shared_ptr<detail::ModeWarnings> warnings_;
 };
 
 template <>

@@ -38,6 +38,7 @@ Commands group_commands();
 Commands program_commands();
 Commands share_commands();
 Commands science_commands();
+Commands exported_commands();
 
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);

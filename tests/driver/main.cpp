@@ -19,6 +19,7 @@ int main(int argc, char** argv) {
     commands.merge(driver::program_commands());
     commands.merge(driver::share_commands());
     commands.merge(driver::science_commands());
+    commands.merge(driver::exported_commands());
     commands.at(words.at(0))(arguments);
     return 0;
   } catch (const std::exception& error) {

@@ -17,6 +17,7 @@ DATA = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch
 ON_THE_WHEEL = {
     "test_fetch_content_with_the_libtorch_in_pytorchs_wheel",
     "test_the_resnet_gives_timms_logits_and_fine_tunes",
+    "test_timms_efficientnet_trains_as_in_python",
     "test_an_example_keeps_its_flags_and_json_keys[finetune]",
 }
 

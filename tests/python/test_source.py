@@ -11,8 +11,8 @@ LIBRARY = ROOT / "include/torchloop"
 LAYERS = [
     ["core"],
     ["device"],
-    ["cpu", "data", "metrics", "io"],
-    ["distributed"],
+    ["cpu", "data", "graph", "metrics", "io"],
+    ["distributed", "pt2"],
     ["optim"],
     ["checkpoint"],
     ["runtime"],
@@ -62,7 +62,7 @@ def test_each_folder_includes_only_from_the_rows_above_it():
     assert not [
         name
         for name in includes(LIBRARY / "torchloop.hpp")
-        if re.search("backends|captured|distributed|script", name)
+        if re.search("backends|captured|distributed|exported|script", name)
     ]
 
 

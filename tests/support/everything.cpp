@@ -12,6 +12,7 @@
 #include <torchloop/captured.hpp>
 #include <torchloop/device_guard.hpp>
 #include <torchloop/distributed.hpp>
+#include <torchloop/exported.hpp>
 #include <torchloop/script.hpp>
 #include <torchloop/torchloop.hpp>
 #include <torchloop/trainer.hpp>

@@ -8,7 +8,7 @@
 #include <torchloop/io/stored.hpp>
 #include <vector>
 
-// Plain zip archives, as .npz files are. LibTorch's reader opens only those that PyTorch wrote.
+// Zip archives, as .npz and .pt2 files are. LibTorch's reader opens only those that PyTorch wrote.
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -32,30 +32,35 @@ inline std::string part_of_zip(const Bytes& file, std::uint64_t offset, std::uin
 }
 
 struct ZipMember {
-  /// Its content, in memory.
-  Bytes unpack(const Bytes& file) const {
+  /// As a tensor of bytes.
+  torch::Tensor content(const Bytes& file) const {
     require((flags & 1U) == 0, "it is encrypted");
     require(method == 0 || method == 8,
-            "it is compressed in another way than np.savez_compressed does");
+            "it is compressed in another way than by deflate, as np.savez_compressed does");
     const auto local = part_of_zip(file, offset, 30);
     const auto start = offset + 30 + number_at(local, 26, 2) + number_at(local, 28, 2);
     // Deflate cannot shrink more than that, so a small file cannot claim much memory.
     require(start <= file.size && packed_size <= file.size - start &&
                 (method == 0 ? size == packed_size : size / 1032 <= packed_size),
             damaged_zip);
-    const auto content = at::empty({static_cast<std::int64_t>(size)}, at::kByte);
+    auto bytes = at::empty({static_cast<std::int64_t>(size)}, at::kByte);
     if (method == 0) {
-      file.read(start, content.data_ptr(), size);
+      file.read(start, bytes.data_ptr(), size);
     } else if (size > 0) {
       const auto packed = file.text(start, packed_size);
-      require(tinfl_decompress_mem_to_mem(content.data_ptr(), size, packed.data(), packed.size(),
+      require(tinfl_decompress_mem_to_mem(bytes.data_ptr(), size, packed.data(), packed.size(),
                                           0) == size,
               damaged_zip);
     }
-    require(zip_crc(bytes_of(content)) == crc, "its checksum does not match");
-    auto bytes = bytes_in_memory(bytes_of(content));
-    bytes.mapped = {std::make_shared<torch::Tensor>(content),
-                    static_cast<char*>(content.data_ptr())};
+    require(zip_crc(bytes_of(bytes)) == crc, "its checksum does not match");
+    return bytes;
+  }
+
+  /// Its content, as a file that is mapped.
+  Bytes unpack(const Bytes& file) const {
+    const auto kept = std::make_shared<torch::Tensor>(content(file));
+    auto bytes = bytes_in_memory(bytes_of(*kept));
+    bytes.mapped = {kept, static_cast<char*>(kept->data_ptr())};
     return bytes;
   }
 

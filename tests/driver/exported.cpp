@@ -1,0 +1,132 @@
+// Models that PyTorch has exported, for comparing with Python.
+
+#include <csignal>
+#include <torchloop/exported.hpp>
+
+#include "tests/driver/driver.hpp"
+
+namespace driver {
+namespace {
+
+using Named = std::map<std::string, Tensor>;
+
+/// `model=` and, if it is given, `evaluation=`.
+tl::Exported exported_of(const Arguments& arguments) {
+  if (arguments.text("evaluation").empty()) return tl::Exported(arguments.path("model"));
+  return {arguments.path("model"), arguments.path("evaluation")};
+}
+
+/// The file has each batch's tensors as "NUMBER/NAME".
+std::vector<Named> batches_in(const std::filesystem::path& path) {
+  std::vector<Named> batches;
+  for (const auto& [key, tensor] : tl::load_tensors(path)) {
+    const auto number = std::stoul(key);
+    batches.resize(std::max(batches.size(), number + 1));
+    batches[number][key.substr(key.find('/') + 1)] = tensor;
+  }
+  return batches;
+}
+
+Tensor loss_of(const Named& outputs) {
+  Tensor loss;
+  for (const auto& [name, output] : outputs) {
+    const auto term = (output - 0.5).square().mean();
+    loss = loss.defined() ? loss + term : term;
+  }
+  return loss;
+}
+
+/// Takes an update on each batch, and leaves the outputs in both modes before and after.
+void train_exported(const Arguments& arguments) {
+  const tl::Runtime rt(
+      {.device = arguments.text("device", "cpu"),
+       .precision = arguments.number("bf16") != 0 ? tl::Precision::bf16 : tl::Precision::fp32,
+       .seed = 0,
+       .group = join(arguments)});
+  const auto net = rt.model("net", exported_of(arguments),
+                            {.channels_last = arguments.number("channels_last") != 0,
+                             .save_frozen = arguments.number("save_frozen", 1) != 0});
+  if (const auto resting = arguments.text("resting"); !resting.empty())
+    net->named_modules("", /*include_self=*/false)[resting]->eval();
+  const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.02, .momentum = 0.9});
+  const auto batches = batches_in(arguments.path("input"));
+
+  Named outputs;
+  const auto keep = [&](const std::string& when, const Named& batch) {
+    auto inputs = batch;
+    for (auto& input : inputs) input.second = input.second.to(rt.device());
+    for (const auto& [name, output] : net(inputs)) outputs[when + name] = output.detach();
+  };
+  const auto evaluate = [&](const std::string& when) {
+    const auto scope = rt.evaluating();
+    keep(when, batches.back());
+  };
+  if (arguments.number("outputs") != 0) {
+    keep("training/", batches.front());
+    evaluate("before/");
+  }
+
+  tl::Trainer<Named> trainer(rt,
+                             as_asked<Named>(arguments, [&](tl::Step& step, const Named& batch) {
+                               const auto loss = loss_of(net(batch));
+                               step.minimize(opt, loss);
+                               step.mean("loss", loss);
+                             }));
+  struct Killer : tl::Callback {
+    void on_update_end(tl::Run& run) override {
+      if (run.updates() == update) static_cast<void>(std::raise(SIGKILL));
+    }
+    std::int64_t update = 0;
+  } killer;
+  killer.update = arguments.number("kill_at");
+  trainer.add(killer);
+  trainer.add(tl::Checkpointing(
+      {.directory = arguments.path("out") / "run", .every_updates = 2, .resume = true}));
+  const auto history = trainer.fit(batches, {.epochs = 1});
+  evaluate("after/");
+
+  report(arguments, rt.rank(),
+         {{"history", as_json(history)},
+          {"inputs", net->input_names()},
+          {"outputs", net->output_names()},
+          {"replays", simulated::counters().replays}},
+         *net);
+  if (rt.rank() > 0) return;
+  tl::save_tensors(outputs, arguments.path("out") / "outputs.pt");
+  tl::save_weights(net, arguments.path("out") / "weights.pt");
+}
+
+/// Prints a line of JSON with what each archive in `models=`, or each batch for `model=`, fails
+/// with.
+void try_exported(const Arguments& arguments) {
+  nlohmann::json failures;
+  const auto attempt = [&](const std::string& name, const std::function<void()>& work) {
+    failures[name] = "";
+    try {
+      work();
+    } catch (const tl::Failure& failure) {
+      failures[name] = failure.what();
+    }
+  };
+  if (arguments.values.contains("models")) {
+    for (const auto& entry : std::filesystem::directory_iterator(arguments.path("models"))) {
+      attempt(entry.path().stem(), [&] { const tl::Exported net(entry.path()); });
+    }
+  } else {
+    auto net = exported_of(arguments);
+    int number = 0;
+    for (const auto& batch : batches_in(arguments.path("input")))
+      attempt(std::to_string(number++), [&] { net.forward(batch); });
+    attempt("count", [&] { net.forward(); });
+    attempt("dtype", [&] { net.to(torch::kDouble); });
+  }
+  std::cout << failures.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
+}
+
+}  // namespace
+
+Commands exported_commands() {
+  return {{"train_exported", train_exported}, {"try_exported", try_exported}};
+}
+
+}  // namespace driver

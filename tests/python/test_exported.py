@@ -1,0 +1,337 @@
+"""Models that torch.export wrote, against the same models in Python."""
+
+import json
+import signal
+import sys
+import warnings
+import zipfile
+
+import pytest
+import torch
+from architectures import ALL, Architecture
+from conftest import (
+    BUILD,
+    ROOT,
+    assert_same_run,
+    distance,
+    drive,
+    mpirun,
+    results,
+    run,
+    weight_bytes,
+)
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.utils import _pytree as pytree
+
+# Batch and length of each update. Every export is made at (3, 6).
+SIZES = [(2, 7), (4, 9), (1, 8), (5, 7), (2, 10)]
+
+
+def write_batches(path, batches):
+    save_file(
+        {f"{i}/{name}": x for i, batch in enumerate(batches) for name, x in batch.items()}, path
+    )
+    return path
+
+
+def named_outputs(output):
+    leaves, _ = pytree.tree_flatten_with_path(output)
+    key_of = lambda part: str(getattr(part, "key", getattr(part, "idx", None)))  # noqa: E731
+    return {".".join(map(key_of, path)) or "0": leaf for path, leaf in leaves if leaf is not None}
+
+
+def train_in_python(architecture, batches, resting=None):
+    """What the driver's train_exported does. Returns the outputs that it keeps."""
+    model, kept = architecture.model, {}
+
+    def forward(batch, training):
+        model.train(training)
+        if resting:
+            model.get_submodule(resting).eval()
+        with torch.set_grad_enabled(training):
+            return named_outputs(model(**batch, **(architecture.fixed or {})))
+
+    def keep(when, outputs):
+        kept.update({when + name: output.detach() for name, output in outputs.items()})
+
+    torch.manual_seed(0)
+    keep("training/", forward(batches[0], True))
+    keep("before/", forward(batches[-1], False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    for batch in batches:
+        optimizer.zero_grad()
+        sum((y - 0.5).square().mean() for y in forward(batch, True).values()).backward()
+        optimizer.step()
+    keep("after/", forward(batches[-1], False))
+    return kept
+
+
+class Case:
+    """An architecture with its archive and five batches, in a folder."""
+
+    def __init__(self, folder, make, sizes=SIZES):
+        torch.manual_seed(1)
+        self.folder, self.architecture = folder, make()
+        self.architecture.export(folder / "model.pt2")
+        self.batches = [self.architecture.inputs(*size) for size in sizes]
+        write_batches(folder / "batches.safetensors", self.batches)
+
+    def train(self, name="out", **arguments):
+        out = self.folder / name
+        out.mkdir(exist_ok=True)
+        files = {"model": self.folder / "model.pt2", "input": self.folder / "batches.safetensors"}
+        self.errors = drive("train_exported", out=out, **files | arguments).stderr
+        return out
+
+    def assert_as_in_python(self, out, resting=None):
+        model = self.architecture.model
+        start = [weight.clone() for weight in model.parameters()]
+        expected = train_in_python(self.architecture, self.batches, resting)
+        close = {"atol": 1e-5, "rtol": 1e-5}
+        torch.testing.assert_close(torch.load(out / "outputs.pt"), expected, **close)
+        torch.testing.assert_close(
+            torch.load(out / "weights.pt"), dict(model.state_dict()), **close
+        )
+        moved = [(a - b).abs().max() for a, b in zip(start, model.parameters(), strict=True)]
+        assert max(moved) > 1e-3
+        model.load_state_dict(torch.load(out / "weights.pt"))
+
+
+@pytest.fixture(autouse=True)
+def quiet_and_on_one_thread():
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name != "efficientnet"])
+def test_an_architecture_trains_as_in_python(tmp_path, name):
+    case = Case(tmp_path, ALL[name])
+    case.assert_as_in_python(case.train(outputs=1))
+    assert "Exported" not in case.errors
+
+
+def test_timms_efficientnet_trains_as_in_python(tmp_path):
+    case = Case(tmp_path, ALL["efficientnet"])
+    case.architecture.export(tmp_path / "eval.pt2", training=False)
+    case.assert_as_in_python(case.train(outputs=1, evaluation=tmp_path / "eval.pt2"))
+    assert "Exported" not in case.errors
+
+
+class Convolutional(nn.Module):
+    def __init__(self, norm=True, dropout=0.2, depth=0.0):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4) if norm else nn.Identity())
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(4 * 6 * 6, 2))
+        self.body[0].bias.requires_grad_(False)
+        self.depth = depth
+
+    def forward(self, x):
+        h = self.body(x).tanh()
+        if self.training and self.depth:
+            h = h * torch.empty(x.shape[0], 1, 1, 1).bernoulli_(1 - self.depth)
+        return self.head(h.contiguous().view(x.shape[0], -1) + torch.arange(144) / 999)
+
+
+def convolutional(**options):
+    inputs = lambda batch, _: {"x": torch.randn(batch, 3, 8, 8)}  # noqa: E731
+    return lambda: Architecture(Convolutional(**options), inputs, {"x": (0,)})
+
+
+def test_a_submodule_follows_its_own_mode_and_any_layout(tmp_path):
+    case = Case(tmp_path, convolutional())
+    case.assert_as_in_python(case.train(outputs=1, resting="body", channels_last=1), "body")
+    assert load_file(tmp_path / "out/0.safetensors")["body.1.num_batches_tracked"] == 0
+
+
+def test_modes_that_one_graph_cannot_show_warn_or_take_a_second_archive(tmp_path):
+    case = Case(tmp_path, convolutional(depth=0.3))
+    case.architecture.export(tmp_path / "eval.pt2", training=False)
+    case.train("one")
+    assert case.errors.count("draws random numbers (aten::bernoulli_) in evaluation too") == 1
+    case.train("eval", model=tmp_path / "eval.pt2")
+    assert case.errors.count("was exported in eval mode") == 1
+    case.train("twice", evaluation=tmp_path / "model.pt2")
+    assert "Export model.eval() for it" in case.errors
+    case.assert_as_in_python(case.train(outputs=1, evaluation=tmp_path / "eval.pt2"))
+    assert "Exported" not in case.errors
+
+
+@pytest.mark.parametrize(
+    ("how", "training", "warning"),
+    [
+        ("trace", True, "traced in training mode"),
+        ("trace", False, "traced in eval mode"),
+        ("script", True, None),
+    ],
+)
+def test_a_traced_module_warns_of_its_mode(tmp_path, how, training, warning):
+    model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 1)).train(training)
+    data = {"x": torch.randn(20, 3), "y": torch.randn(20, 1)}
+    module = torch.jit.trace(model, data["x"]) if how == "trace" else torch.jit.script(model)
+    module.save(tmp_path / "script.pt")
+    files = {name: tmp_path / f"{name}.safetensors" for name in ("input", "output", "save")}
+    save_file(data, files["input"])
+    errors = drive("script", script=tmp_path / "script.pt", **files).stderr
+    assert errors.count(warning or "traced") == (1 if warning else 0)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+def test_it_trains_on_an_accelerator_and_under_bf16(tmp_path, name):
+    def without_dropout():
+        architecture = ALL[name]()
+        for module in architecture.model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        return architecture
+
+    case = Case(tmp_path, without_dropout, [(4, 7)] * 8)
+    expected = case.train()
+    assert_same_run(case.train("simulated", device="sim"), expected, [0], 1e-4)
+    captured = case.train("captured", device="sim", capture=1)
+    assert_same_run(captured, expected, [0], 1e-4)
+    assert results(captured)["replays"] > 0
+    for device in ("cpu", "sim"):
+        rough = case.train(f"bf16-{device}", device=device, bf16=1)
+        assert results(rough)["history"][0][3] == pytest.approx(
+            results(expected)["history"][0][3], rel=0.05
+        )
+        assert distance(rough / "0.safetensors", expected / "0.safetensors") > 1e-6
+
+
+def test_two_ranks_train_as_one(tmp_path):
+    case = Case(tmp_path, convolutional(norm=False, dropout=0), [(4, 0), (5, 0), (1, 0), (6, 0)])
+    assert_same_run(case.train("two", launcher=mpirun(2)), case.train(), [0, 1], 1e-6)
+
+
+@pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("sim", 1), ("cpu", 2)])
+def test_a_killed_run_resumes_bit_for_bit(tmp_path, device, ranks):
+    case = Case(tmp_path, convolutional(), [(4, 0)] * 6)
+    options = {"device": device, "launcher": mpirun(2) if ranks > 1 else ()}
+    status = "failure" if ranks > 1 else -signal.SIGKILL
+    whole = case.train("whole", **options)
+    case.train(kill_at=5, status=status, save_frozen=0, **options)
+    assert "omitted/net/body.0.bias" in load_file(max((tmp_path / "out/run").glob("check*")))
+    resumed = case.train(save_frozen=0, kill_at=1, **options)
+    assert weight_bytes(resumed, ranks - 1) == weight_bytes(whole)
+    assert results(resumed)["history"] == results(whole)["history"]
+
+
+@pytest.mark.parametrize("version", ["2.10", "2.14"])
+def test_an_archive_of_an_earlier_pytorch_trains(tmp_path, version):
+    """Both were written by `ALL["blocks"]().export(path)` after `torch.manual_seed(1)`."""
+    case = Case(tmp_path, ALL["blocks"])
+    archive = ROOT / f"tests/data/exported-{version}.pt2"
+    case.assert_as_in_python(case.train(outputs=1, model=archive))
+
+
+def test_inputs_that_it_was_not_exported_for_are_refused(tmp_path):
+    class Pair(nn.Module):
+        def forward(self, x, mask):
+            return x * mask[..., None] if x.shape[0] % 2 else x
+
+    inputs = lambda b, n: {"x": torch.ones(b, n, 2), "mask": torch.ones(b, n)}  # noqa: E731
+    Architecture(Pair(), inputs, {"x": (0,), "mask": (0,)}).export(tmp_path / "model.pt2")
+    good = inputs(5, 6)
+    cases = [
+        (good | {"labels": torch.ones(1)}, []),
+        (inputs(1, 6), []),
+        (
+            inputs(5, 7),
+            ['"x" has shape [5, 7, 2]', "exported for [*, 6, 2]", 'dynamic_shapes={"x": {1:'],
+        ),
+        (good | {"mask": torch.ones(3, 6)}, ['"mask"', 'must be 5, like dimension 0 of "x"']),
+        (good | {"x": torch.ones(5, 6)}, ['"x"', "3 dimensions"]),
+        (good | {"mask": torch.ones(5, 6).long()}, ['"mask" is Long', "exported for Float"]),
+        ({"x": good["x"]}, ['"mask" is missing']),
+        (inputs(4, 6), ['"x"', "holds only where"]),
+    ]
+    batches = [{name: x.clone() for name, x in batch.items()} for batch, _ in cases]
+    file = write_batches(tmp_path / "batches.safetensors", batches)
+    failures = json.loads(drive("try_exported", model=tmp_path / "model.pt2", input=file).stdout)
+    for number, (_, parts) in enumerate(cases):
+        assert bool(failures[str(number)]) == bool(parts), failures[str(number)]
+        for part in parts:
+            assert part in failures[str(number)]
+    assert "takes 2 inputs (x, mask), got 0" in failures["count"]
+    assert "before the export" in failures["dtype"]
+
+
+def test_an_archive_that_cannot_run_is_refused_by_name(tmp_path):
+    good, folder = tmp_path / "model.pt2", tmp_path / "models"
+    folder.mkdir()
+    convolutional()().export(good)
+
+    def edit(name, record, change, compression=zipfile.ZIP_STORED):
+        with (
+            zipfile.ZipFile(good) as old,
+            zipfile.ZipFile(folder / f"{name}.pt2", "w", compression) as new,
+        ):
+            for member in old.namelist():
+                content = old.read(member)
+                content = change(content) if member.endswith(record) else content
+                if content is not None:
+                    new.writestr(member, content)
+
+    def replace(name, old, new, record="models/model.json"):
+        edit(name, record, lambda text: text.replace(old.encode(), new.encode()))
+
+    edit("zipped_again", "", lambda content: content, zipfile.ZIP_DEFLATED)
+    replace("unknown", "aten.tanh.default", "aten.tanhh.default")
+    replace("custom", "aten.tanh.default", "mine.fused.default")
+    replace("files", "aten.tanh.default", "aten.from_file.default")
+    replace("python", "torch.ops.aten.tanh.default", "os.system")
+    replace("newer", '"major": 8', '"major": 9')
+    replace("pickled", '"use_pickle": false', '"use_pickle": true', "weights_config.json")
+    edit("cut_graph", "models/model.json", lambda text: text[:-99])
+    edit("short_weight", "weight_0", lambda content: content[:-4])
+    edit("no_weight", "weight_0", lambda _: None)
+    whole = good.read_bytes()
+    middle = whole.index(b"graph_module")
+    (folder / "flipped.pt2").write_bytes(whole[:middle] + b"G" + whole[middle + 1 :])
+    (folder / "cut.pt2").write_bytes(whole[: len(whole) // 2])
+    (folder / "empty.pt2").write_bytes(b"")
+    torch.save(Convolutional().state_dict(), folder / "state.pt2")
+    torch.jit.script(nn.Linear(1, 1)).save(folder / "script.pt2")
+
+    failures = json.loads(drive("try_exported", models=folder).stdout)
+    assert failures.pop("zipped_again") == ""
+    causes = {
+        "unknown": "unknown operator aten::tanhh",
+        "custom": "mine::fused.default. Link the library",
+        "files": "aten::from_file, which touches files",
+        "python": "unknown operator os.system",
+        "newer": "schema has version 9",
+        "pickled": "unpickles nothing",
+        "cut_graph": "damaged",
+        "short_weight": "reaches past its record",
+        "no_weight": "weight_0 is missing",
+        "flipped": "checksum",
+        "cut": "damaged",
+        "empty": "empty",
+        "state": "load_weights",
+        "script": "TorchScript",
+    }
+    assert failures.keys() == causes.keys()
+    for name, cause in causes.items():
+        assert f"{name}.pt2" in failures[name]
+        assert cause in failures[name]
+
+
+def test_from_python_tunes_an_adapter_that_peft_loads(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    example, report = ROOT / "examples/from_python", tmp_path / "report.json"
+    run(sys.executable, example / "export.py", ROOT / "LICENSE", tmp_path, "--length", 32)
+    flags = ["--model", tmp_path, "--out", tmp_path / "run", "--json", report, "--updates", 12]
+    run(BUILD / "bin/from_python", *flags)
+    found = json.loads(report.read_text())
+    loss = found["metrics"]["valid/loss"][-1]
+    assert loss < found["loss_before"] - 0.02
+    in_python = run(sys.executable, example / "evaluate.py", tmp_path).stdout
+    assert float(in_python) == pytest.approx(loss, abs=1e-4)
+    assert 0 < max(file.stat().st_size for file in (tmp_path / "run").glob("*.safetensors")) < 3e6
