@@ -85,7 +85,7 @@ std::vector<std::shared_ptr<tl::Callback>> Job::callbacks() {
           std::make_shared<tl::TensorBoardLog>(out / "tensorboard")};
 }
 
-bool Job::finish(const tl::History& history, const torch::nn::Module& model) {
+bool Job::finish(const tl::History& history) {
   for (const auto& name : history.names()) results["metrics"][name] = history.series(name);
   if (meter_->seconds > 0) {
     results["seconds"] = meter_->seconds;
@@ -100,6 +100,11 @@ bool Job::finish(const tl::History& history, const torch::nn::Module& model) {
     print() << "saved; the same command goes on from here\n";
     return false;
   }
+  return true;
+}
+
+bool Job::finish(const tl::History& history, const torch::nn::Module& model) {
+  if (!finish(history)) return false;
   if (rank_ == 0 && !out.empty()) tl::save_weights(model, out / "weights.safetensors");
   return true;
 }

@@ -40,8 +40,9 @@ class Job : public Flags {
     return {.epochs = epochs, .updates = updates, .log_every_updates = out.empty() ? 0 : 50};
   }
 
-  /// Prints the time, and keeps the metrics and, with `--out`, the weights. Returns whether
-  /// training ran to its end.
+  /// Prints the time, and keeps the metrics. Returns whether training ran to its end.
+  bool finish(const tl::History& history);
+  /// With `--out`, it keeps the weights too.
   bool finish(const tl::History& history, const torch::nn::Module& model);
 
   /// Standard output on rank 0, and nowhere on the others.

@@ -113,6 +113,22 @@ def test_each_collective(tmp_path, tensors):
         }
 
 
+def export_language_model(folder):
+    """What examples/from_python/export.py writes, for a machine with PyTorch alone."""
+    import numpy as np
+    import torch
+    from torch import nn
+
+    rows = torch.randint(50, (16, 9))
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.Sequential(nn.Embedding(50, 16), layer, nn.Linear(16, 50))
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(model, (rows[:, 1:].clone(),), dynamic_shapes=shapes)
+    torch.export.save(program, folder / "model.pt2")
+    for name in ("train", "valid"):
+        np.save(folder / name, rows.numpy())
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     """The examples' files, made up, since a GPU machine may have no network."""
@@ -128,7 +144,9 @@ def inputs(tmp_path_factory):
             struct.pack(">2I", 0x801, 640) + labels.tobytes()
         )
     drive("new_resnet", save=folder / "resnet.safetensors")
+    export_language_model(folder)
     return {
+        "from_python": ["--model", folder],
         "fashion_mnist": ["--data", folder],
         "finetune": ["--data", folder, "--weights", folder / "resnet.safetensors"],
         "pinn": ["--lbfgs-updates", 6],
