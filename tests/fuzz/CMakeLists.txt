@@ -2,7 +2,7 @@ add_compile_options(-g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recove
 add_link_options(-fsanitize=fuzzer,address,undefined)
 find_package(ZLIB REQUIRED)
 
-foreach(name weights numpy)
+foreach(name weights numpy exported)
   add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.cpp)
   target_link_libraries(fuzz_${name} PRIVATE program_settings)
 endforeach()
