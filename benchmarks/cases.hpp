@@ -60,6 +60,8 @@ struct Case {
 };
 
 std::vector<Case> step_cases();
+/// They need the archives that peers.py writes, in the folder `TORCHLOOP_ARCHIVES`.
+std::vector<Case> exported_cases();
 std::vector<Case> data_cases();
 /// With those of `data_cases`.
 std::vector<Case> part_cases();

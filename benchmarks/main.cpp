@@ -47,6 +47,7 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
     return;
   }
   auto& trial = trials()[c10::str(entry.comparison, entry.side, device)];
+  const auto without_trial = megabytes("VmRSS:");
   if (!trial.run) trial = entry.set_up({device, tl::join()});
   const tl::Runtime rt({.device = device, .group = tl::alone()});
   std::ofstream("/proc/self/clear_refs") << 5;  // the peak starts anew
@@ -59,6 +60,7 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   }
   state.counters["result"] = early_result ? *early_result : trial.result();
   state.counters["extra_mb"] = megabytes("VmHWM:") - before;
+  state.counters["whole_mb"] = megabytes("VmHWM:") - without_trial;
   if (!serving) trials().clear();
 }
 
@@ -81,6 +83,8 @@ void answer(const std::string& name) {
 void register_cases(bool serving) {
   auto cases = bench::step_cases();
   std::ranges::move(bench::part_cases(), std::back_inserter(cases));
+  if (std::getenv("TORCHLOOP_ARCHIVES") != nullptr)
+    std::ranges::move(bench::exported_cases(), std::back_inserter(cases));
   std::ranges::stable_sort(cases, {}, &bench::Case::tuning);
   std::vector<torch::Device> devices{torch::kCPU};
   if (torch::cuda::is_available()) devices.emplace_back(torch::kCUDA);

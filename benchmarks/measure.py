@@ -8,6 +8,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ TUNING = {
     "torchloop": "all",
     "captured": "all",
     "no_autograd": "all",
+    "exported": "all",
 }
 STEPS = ["tiny", "linreg", "mlp", "cnn", "unet"]
 
@@ -28,6 +30,7 @@ BURSTS = {
     "tiny": 12,
     "mlp": 12,
     "unet": 3,
+    "gpt2": 2,
     "loader": 2,
     "samples": 2,
     "samples_by_hand": 2,
@@ -153,6 +156,11 @@ class Bench:
         answer: Answer = json.loads(done.stdout)
         return answer
 
+    def peak_megabytes(self, name: str, side: str) -> float:
+        """Of the model and its step, in a process that has run nothing else."""
+        command = [self.binary, "--answer", f"{name}/{side}/{self.device}"]
+        return float(json.loads(subprocess.check_output(command, timeout=300))["whole_mb"])
+
     def ask(self, name: str, side: str) -> Answer:
         if side in ("one_process", "two_ranks", "ddp"):
             return self.launch(name, side)
@@ -160,7 +168,7 @@ class Bench:
             "python"
             if side in PEERS
             else TUNING.get(side, "none")
-            if name in [*STEPS, "limit_flops"]
+            if name in [*STEPS, "gpt2", "limit_flops"]
             else "none"
         )
         return self.server(kind).ask(f"{name}/{side}/{self.device}")
@@ -208,6 +216,14 @@ class Bench:
 
     def ratio(self, name: str, above: str, below: str) -> Estimate:
         return self.compare(name, above, below, lambda a, b: a / b)
+
+
+def export_models() -> None:
+    """Writes the archives that the benchmarks' processes then find."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    subprocess.run([sys.executable, PEERS_SCRIPT, "--export", folder.name], check=True)
+    os.environ["TORCHLOOP_ARCHIVES"] = folder.name
 
 
 def require_agreement(name: str, found: dict[str, Answer]) -> None:

@@ -37,6 +37,8 @@ class Workload:
 
     def compute(self, model: Callable[..., Any], batch: list[Tensor]) -> Tensor:
         output = model(*batch[:-1])
+        if hasattr(output, "logits"):
+            output = output.logits.flatten(0, 1)
         return self.loss(getattr(output, "sample", output), batch[-1])
 
 
@@ -61,6 +63,25 @@ def unet() -> Workload:
     for _, weight in sorted(model.named_parameters()):
         nn.init.uniform_(weight, -0.1, 0.1)
     return Workload(model, batch, 1)
+
+
+def gpt2() -> Workload:
+    """distilgpt2's shape, with random weights that all train."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    tokens = (torch.arange(4 * 65) * 197 % 50257).view(4, 65)
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6, use_cache=False))
+    batch = [tokens[:, :-1].contiguous(), tokens[:, 1:].flatten()]
+    return Workload(model, batch, 1, nn.functional.cross_entropy, 1e-5)
+
+
+def export(folder: str) -> None:
+    for name, options in [("unet", {"return_dict": False}), ("gpt2", {})]:
+        work = workload(name)
+        inputs = tuple(work.batch[:-1])
+        shapes = [{0: torch.export.Dim.AUTO}] * len(inputs) + [None] * len(options)
+        program = torch.export.export(work.model.train(), inputs, options, dynamic_shapes=shapes)
+        torch.export.save(program, f"{folder}/{name}.pt2")
 
 
 def workload(name: str) -> Workload:
@@ -98,7 +119,7 @@ def workload(name: str) -> Workload:
             *layers, nn.Flatten(), nn.Linear(4096, 512), nn.ReLU(), nn.Linear(512, 10)
         )
         return Workload(model, [torch.randn(64, 3, 32, 32), torch.randint(10, (64,))], 2, classes)
-    return unet()
+    return gpt2() if name == "gpt2" else unet()
 
 
 def loop(compute: Callable[[], Tensor], optimizer: Any, backward: Callable[[Tensor], Any]) -> Run:
@@ -209,6 +230,8 @@ def measure(case: str) -> dict[str, float | str]:
 def main() -> None:
     warnings.simplefilter("ignore")
     answers, sys.stdout = sys.stdout, sys.stderr
+    if sys.argv[1:2] == ["--export"]:
+        return export(sys.argv[2])
     if len(sys.argv) == 2:
         answer = measure(sys.argv[1])
         if torch.distributed.get_rank() == 0:

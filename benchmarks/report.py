@@ -6,11 +6,13 @@ import os
 import platform
 from pathlib import Path
 
-from measure import PEERS, STEPS, Bench
+from measure import PEERS, STEPS, Bench, Estimate, export_models
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
 DATA = ["mapped", "stream"]
 STREAM_SAMPLES = 10_000
+GPT2 = ["eager", "tuned", "untuned", "torchloop"]
+GPT2_TOKENS = 4 * 64
 GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates"]
 LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 # A step's arithmetic as PyTorch's FlopCounterMode counts it, and for linreg the least that it must
@@ -43,8 +45,10 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
         return {
             name: ["plain", "torchloop", "captured"] for name in STEPS if flags.steps in ("", name)
         }
+    if flags.exported:
+        return {"unet": ["torchloop", "exported"], "gpt2": GPT2}
     if flags.peers:
-        return {name: ["plain", "torchloop", *PEERS] for name in STEPS}
+        return {name: ["plain", "torchloop", *PEERS] for name in STEPS} | {"gpt2": GPT2}
     plan = {name: ["plain", "torchloop"] for name in STEPS + PARTS + DATA}
     for name in STEPS:
         plan[name] = (
@@ -77,6 +81,7 @@ def print_comparisons(bench: Bench) -> None:
             ("plain", "torchloop"),
             ("plain", "captured"),
             ("torchloop", "no_autograd"),
+            ("exported", "torchloop"),
             ("tenfold", "once"),
             ("one_process", "two_ranks"),
             ("ddp", "two_ranks"),
@@ -91,6 +96,29 @@ def print_ratios_to(bench: Bench, ratios: dict[str, tuple[str, str]]) -> None:
         ["workload", *ratios],
         [[name, *(str(bench.ratio(name, *pair)) for pair in ratios.values())] for name in STEPS],
     )
+
+
+def print_tokens_a_second(bench: Bench) -> None:
+    table(
+        ["distilgpt2", "tokens/s", "times eager's"],
+        [
+            [
+                side,
+                f"{1000 * GPT2_TOKENS / bench.ms('gpt2', side):.0f}",
+                str(bench.ratio("gpt2", "eager", side)),
+            ]
+            for side in GPT2
+        ],
+    )
+
+
+def print_exported_memory(bench: Bench) -> None:
+    peaks = [
+        [bench.peak_megabytes("unet", side) for side in ("exported", "torchloop")]
+        for _ in range(bench.rounds)
+    ]
+    ratio = Estimate.of([exported / port for exported, port in peaks])
+    print(f"The exported U-Net's peak memory is {ratio} times the port's {peaks[0][1]:.0f} MB.")
 
 
 def print_overhead_and_limits(bench: Bench) -> None:
@@ -138,6 +166,9 @@ def main() -> None:
         help="the steps alone, or one; also captured",
     )
     kind.add_argument("--data", action="store_true", help="mapped files and streams alone")
+    kind.add_argument(
+        "--exported", action="store_true", help="models from Python, against a port and PyTorch"
+    )
     kind.add_argument("--levers", action="store_true", help="the steps, adding one lever at a time")
     kind.add_argument(
         "--ranks", action="store_true", help="two processes against one, and against DDP"
@@ -156,6 +187,8 @@ def main() -> None:
     if flags.chart and not flags.peers:
         parser.error("--chart needs --peers")
 
+    if flags.peers or flags.exported:
+        export_models()
     bench = Bench(flags.binary, flags.device, flags.rounds or (6 if flags.peers else 9))
     if flags.device == "cuda" and not bench.server("none").about["cuda"]:
         parser.error("there is no GPU here")
@@ -169,7 +202,11 @@ def main() -> None:
             "stream", "torchloop", "plain", lambda a, b: 1000 * (a - b) / STREAM_SAMPLES
         )
         print(f"StreamLoader adds {added} microseconds a sample.")
-    if flags.peers:
+    if "gpt2" in bench.turns:
+        print_tokens_a_second(bench)
+    if flags.exported:
+        print_exported_memory(bench)
+    elif flags.peers:
         print_ratios_to(bench, {f"{peer} / torchloop": (peer, "torchloop") for peer in PEERS})
     elif flags.levers:
         print_ratios_to(bench, {f"plain / {lever}": ("plain", lever) for lever in LEVERS})

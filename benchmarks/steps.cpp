@@ -1,8 +1,9 @@
-// A training step on five workloads: the loop that a competent LibTorch user writes, and torchloop.
+// A training step on each workload: the loop that a competent LibTorch user writes, and torchloop.
 
 #include <torch/torch.h>
 
 #include <torchloop/captured.hpp>
+#include <torchloop/exported.hpp>
 #include <torchloop/torchloop.hpp>
 
 #include "benchmarks/cases.hpp"
@@ -35,6 +36,21 @@ struct Layers : nn::Module {
   nn::Sequential layers;
 };
 
+/// A model that scripts/bench has had Python export.
+struct FromPython : nn::Module {
+  explicit FromPython(const std::string& name) {
+    const char* folder = std::getenv("TORCHLOOP_ARCHIVES");
+    TORCH_CHECK(folder != nullptr, "run the exported models with scripts/bench --exported");
+    model = register_module(
+        "model", std::make_shared<tl::Exported>(std::filesystem::path(folder) / (name + ".pt2")));
+  }
+  /// A language model takes tokens alone, and scores each of them.
+  Tensor forward(const Tensor& x, const Tensor& second) {
+    return x.is_floating_point() ? model->forward(x, second) : model->forward(x).flatten(0, 1);
+  }
+  std::shared_ptr<tl::Exported> model;
+};
+
 Workload workload(const std::string& name, const Setting& setting) {
   torch::manual_seed(0);
   const auto rows = [&](std::int64_t count) { return setting.small ? 2 : count; };
@@ -56,6 +72,15 @@ Workload workload(const std::string& name, const Setting& setting) {
     made = {nn::AnyModule(Layers(example::cnn())),
             {torch::randn({rows(64), 3, 32, 32}), torch::randint(10, {rows(64)})},
             true};
+  } else if (name == "gpt2") {
+    const auto tokens = torch::arange(4 * 65).mul(197).remainder(50257).view({4, 65});
+    made = {.model = nn::AnyModule(FromPython(name)),
+            .batch = {tokens.slice(1, 0, -1).contiguous(), tokens.slice(1, 1).flatten()},
+            .classifies = true,
+            .lr = 1e-5};
+  } else if (name == "exported_unet") {
+    const auto [images, timesteps, noise] = example::random_denoising(rows(4));
+    made = {nn::AnyModule(FromPython("unet")), {images, timesteps, noise}};
   } else {
     const auto [images, timesteps, noise] = example::random_denoising(rows(4));
     made = {nn::AnyModule(example::UNet()), {images, timesteps, noise}};
@@ -76,6 +101,7 @@ struct Net : nn::Module {
   Tensor forward(const Tensor& x, const Tensor& second) const {
     if (auto* layers = module->as<Layers>()) return layers->forward(x);
     if (auto* linear = module->as<nn::Linear>()) return linear->forward(x);
+    if (auto* exported = module->as<FromPython>()) return exported->forward(x, second);
     return module->as<example::UNet>()->forward(x, second);
   }
   std::shared_ptr<nn::Module> module;
@@ -199,6 +225,15 @@ std::vector<Case> step_cases() {
   }
   cases.push_back({"tiny", "no_autograd", 200, tiny_without_autograd, Tuning::all});
   return cases;
+}
+
+std::vector<Case> exported_cases() {
+  const auto of = [](const std::string& name, Levers levers) {
+    return [=](const Setting& setting) { return ours(name, setting, levers); };
+  };
+  return {{"unet", "exported", 1, of("exported_unet", {}), Tuning::all},
+          {"gpt2", "untuned", 1, of("gpt2", {.fused = false})},
+          {"gpt2", "torchloop", 1, of("gpt2", {}), Tuning::all}};
 }
 
 }  // namespace bench
