@@ -70,7 +70,7 @@ inline void with_archive(const std::filesystem::path& path,
 }
 
 inline ExportedProgram& program_for(ExportedModel& model, bool training) {
-  return !training && model.for_evaluation ? *model.for_evaluation : model.main;
+  return !training && model.for_evaluation ? *model.for_evaluation : model.program;
 }
 
 inline void move_constants(ExportedProgram& program, torch::Device device) {

@@ -32,7 +32,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {  // 
           root);
       io::set_warnings(*model, "input");
       // So that ASan sees a tensor that reaches past its record.
-      for (const auto& source : model->main.sources) {
+      for (const auto& source : model->program.sources) {
         if (source.is_stored() && source.tensor.numel() < 10'000)
           io::zip_crc(io::bytes_of(io::as_stored(source.tensor)));
       }

@@ -46,12 +46,15 @@ inline std::optional<ModeArgument> mode_argument(
 class ModeWarnings {
  public:
   void check(const torch::nn::Module& module, bool training) {
-    if (!module.is_training() && !in_evaluation.empty() && !gave_evaluation_.test_and_set())
+    if (!module.is_training() && !in_evaluation.empty() && !gave_evaluation_.test_and_set()) {
       TORCH_WARN(in_evaluation);
+    }
     if (!training || in_training.empty() || gave_training_.test()) return;
     const bool learns = std::ranges::any_of(
         module.parameters(), [](const auto& weight) { return weight.requires_grad(); });
-    if (learns && !gave_training_.test_and_set()) TORCH_WARN(in_training);
+    if (learns && !gave_training_.test_and_set()) {
+      TORCH_WARN(in_training);
+    }
   }
 
   std::string in_training, in_evaluation;

@@ -31,7 +31,7 @@ inline ReadRecord open_pt2(const Bytes& file) {
       "an old PyTorch wrote it, with pickled weights. Export the model again with 2.10 or later");
   require(members.contains("models/model.json"),
           "it has no models/model.json. Write it with torch.export.save");
-  const auto read = [file, members](const std::string& name) {
+  auto read = [file, members](const std::string& name) {
     const auto found = members.find(name);
     require(found != members.end(), "it is damaged: the record ", name, " is missing");
     require(!name.ends_with(".json") || found->second.size <= largest_header, name,

@@ -17,15 +17,15 @@ inline constexpr std::int64_t export_schema_major = 8;
 
 /// A member of a union, which the schema writes as an object with one key.
 struct Tagged {
-  explicit Tagged(const Json& json) : tag(checked(json).begin().key()), value(json.front()) {}
+  explicit Tagged(const Json& json) : tag(only_key(json)), value(json.front()) {}
 
   const std::string& tag;
   const Json& value;
 
  private:
-  static const Json& checked(const Json& json) {
+  static const std::string& only_key(const Json& json) {
     require(json.is_object() && json.size() == 1, "it is damaged: a choice has not one member");
-    return json;
+    return json.begin().key();
   }
 };
 

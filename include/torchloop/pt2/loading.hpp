@@ -11,9 +11,9 @@ namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What an `Exported` module runs.
 struct ExportedModel {
-  ExportedProgram main;
+  ExportedProgram program;
   std::optional<ExportedProgram> for_evaluation{};
-  /// By their numbers in `main`. The first stands for the model itself, which may move.
+  /// By their numbers in `program`. The first stands for the model itself, which may move.
   std::vector<std::shared_ptr<torch::nn::Module>> modules{};
   ModeWarnings warnings{};
 };
@@ -39,12 +39,12 @@ inline std::shared_ptr<ExportedModel> load_exported(const ReadRecord& read,
                                                     torch::nn::Module& root) {
   using Kind = ExportedProgram::Source::Kind;
   auto model = std::make_shared<ExportedModel>();
-  model->main = ProgramReader::read(json_record(read, "models/model.json"), /*switches=*/true);
+  model->program = ProgramReader::read(json_record(read, "models/model.json"), /*switches=*/true);
   std::map<std::string, std::shared_ptr<torch::nn::Module>> made;
-  for (const auto& path : model->main.modules)
+  for (const auto& path : model->program.modules)
     model->modules.push_back(submodule_at(root, path, made));
   ArchiveTensors tensors(read);
-  for (auto& source : model->main.sources) {
+  for (auto& source : model->program.sources) {
     if (!source.is_stored()) continue;
     source.tensor = tensors.read(source.name);
     // What changes must be in checkpoints, even if Python's `state_dict` leaves it out.
@@ -65,7 +65,7 @@ inline void load_for_evaluation(const ReadRecord& read, ExportedModel& model) {
   using Source = ExportedProgram::Source;
   auto program = ProgramReader::read(json_record(read, "models/model.json"), /*switches=*/false);
   std::map<std::string, torch::Tensor> weights;
-  for (const auto& source : model.main.sources) {
+  for (const auto& source : model.program.sources) {
     if (source.kind <= Source::Kind::buffer) weights[source.name] = source.tensor;
   }
   ArchiveTensors tensors(read);
@@ -88,7 +88,7 @@ inline void load_for_evaluation(const ReadRecord& read, ExportedModel& model) {
 
 /// What the graphs of the archive `name` cannot do in each mode.
 inline void set_warnings(ExportedModel& model, const std::string& name) {
-  const auto& modes = model.main.modes;
+  const auto& modes = model.program.modes;
   if (modes.evaluation && !modes.training) {
     model.warnings.in_training = "Exported: " + name +
                                  " was exported in eval mode, so it trains with no dropout, and "
@@ -105,12 +105,12 @@ inline void set_warnings(ExportedModel& model, const std::string& name) {
   std::vector<std::string> acts;
   if (!modes.random.empty())
     acts.push_back("draws random numbers (" + c10::Join(", ", modes.random) + ')');
-  const auto changed = std::ranges::find_if(model.main.sources, [](const auto& source) {
+  const auto changed = std::ranges::find_if(model.program.sources, [](const auto& source) {
     return source.written && source.kind == ExportedProgram::Source::Kind::buffer &&
            !source.name.ends_with("num_batches_tracked") &&
            !source.name.ends_with("running_mean") && !source.name.ends_with("running_var");
   });
-  if (changed != model.main.sources.end()) acts.push_back("changes " + changed->name);
+  if (changed != model.program.sources.end()) acts.push_back("changes " + changed->name);
   if (acts.empty()) return;
   model.warnings.in_evaluation =
       "Exported: " + name + ' ' + c10::Join(" and ", acts) +

@@ -116,7 +116,7 @@ class OperandReader {
       if (item.kind != Operand::Kind::constant) return list;
       constants.push_back(item.constant);
     }
-    return Operand::of(std::move(constants));
+    return Operand::of(constants);
   }
 
   std::map<std::string, Value> values_;
