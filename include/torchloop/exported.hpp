@@ -55,7 +55,7 @@ class Exported : public torch::nn::Module {
 
 #if TORCHLOOP_DEFINITIONS
 
-#include <torchloop/pt2/loading.hpp>
+#include <torchloop/pt2/mode_warnings.hpp>
 
 namespace torchloop { inline namespace v1 {
 
@@ -112,6 +112,7 @@ TORCHLOOP_INLINE std::vector<torch::Tensor> Exported::forward(
   auto& program = detail::program_for(*model_, is_training());
   program.rules.check(inputs);
   model_->warnings.check(*this, is_training() && torch::GradMode::is_enabled());
+  detail::check_submodules(*model_, is_training());
   const auto device = detail::device_of(program, inputs);
   detail::move_constants(program, device);
   return detail::run_program(program, inputs,

@@ -46,8 +46,10 @@ void train_exported(const Arguments& arguments) {
   const auto net = rt.model("net", exported_of(arguments),
                             {.channels_last = arguments.number("channels_last") != 0,
                              .save_frozen = arguments.number("save_frozen", 1) != 0});
-  if (const auto resting = arguments.text("resting"); !resting.empty())
-    net->named_modules("", /*include_self=*/false)[resting]->eval();
+  for (const auto& module : net->named_modules("", /*include_self=*/false)) {
+    if (module.key() == arguments.text("resting")) module.value()->eval();
+    if (module.key() == arguments.text("waking")) module.value()->train();
+  }
   const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.02, .momentum = 0.9});
   const auto batches = batches_in(arguments.path("input"));
 

@@ -127,7 +127,7 @@ class Convolutional(nn.Module):
         self.depth = depth
 
     def forward(self, x):
-        h = self.body(x).tanh()
+        h = self.body[1](self.body(x)).tanh()
         if self.training and self.depth:
             h = h * torch.empty(x.shape[0], 1, 1, 1).bernoulli_(1 - self.depth)
         return self.head(h.contiguous().view(x.shape[0], -1) + torch.arange(144) / 999)
@@ -154,6 +154,30 @@ def test_modes_that_one_graph_cannot_show_warn_or_take_a_second_archive(tmp_path
     case.train("twice", evaluation=tmp_path / "model.pt2")
     assert "Export model.eval() for it" in case.errors
     case.assert_as_in_python(case.train(outputs=1, evaluation=tmp_path / "eval.pt2"))
+    assert "Exported" not in case.errors
+
+
+def test_a_submodules_mode_that_the_graph_cannot_follow_warns(tmp_path):
+    inputs = lambda batch, _: {"input": torch.randn(batch, 3, 8, 8)}  # noqa: E731
+    nested = lambda: Architecture(nn.Sequential(Convolutional(depth=0.3)), inputs, {"input": (0,)})  # noqa: E731
+    case = Case(tmp_path, nested)
+    case.architecture.export(tmp_path / "eval.pt2", training=False)
+    case.train(resting="0", evaluation=tmp_path / "eval.pt2")
+    assert case.errors.count("0 is in eval mode, but its graph") == 1
+
+
+def test_a_frozen_norm_stays_so_and_a_decomposed_archive_warns(tmp_path):
+    case = Case(tmp_path, convolutional())
+    model, shapes = case.architecture.model, {"x": {0: torch.export.Dim.DYNAMIC}}
+    model.body[1].eval()
+    program = torch.export.export(model, (), case.batches[0], dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "model.pt2")
+    torch.export.save(program.run_decompositions(), tmp_path / "decomposed.pt2")
+    case.train("decomposed", model=tmp_path / "decomposed.pt2")
+    assert case.errors.count("run_decompositions") == 1
+    case.train("woken", waking="body.1")
+    assert case.errors.count("body.1 is in training mode, but its graph") == 1
+    case.assert_as_in_python(case.train(outputs=1), resting="body.1")
     assert "Exported" not in case.errors
 
 

@@ -12,6 +12,8 @@ struct ModeFindings {
   bool training = false, evaluation = false;
   /// The operators that draw random numbers in either mode.
   std::set<std::string> random{};
+  /// The modules that have such an operator, and those that were recorded in eval mode.
+  std::set<std::size_t> random_modules{}, evaluating_modules{};
 };
 
 /// LibTorch checks this in `torch::nn`, and not in the operator, which would store NaN.
@@ -37,10 +39,10 @@ class ModePass {
  private:
   explicit ModePass(bool switches) : switches_(switches) {}
 
-  void visit(Graph& graph, const std::vector<bool>& counters) {
+  void visit(Graph& graph, std::vector<bool> counters) {
+    counters.resize(graph.slots);
     const auto is_counter = [&](const Operand& operand) {
-      return operand.kind == Operand::Kind::value && operand.slot < counters.size() &&
-             counters[operand.slot];
+      return operand.kind == Operand::Kind::value && counters[operand.slot];
     };
     for (auto& node : std::exchange(graph.nodes, {})) {
       if (auto* block = std::get_if<Block>(&node.action)) {
@@ -53,6 +55,7 @@ class ModePass {
         if ((name == "aten::add_" || name == "aten::add") && is_counter(node.inputs[0]) &&
             node.inputs[1].constant.isTensor()) {
           use_in_evaluation(node.inputs[1], wrapped_number(0));
+          for (const auto output : node.outputs) counters[output] = true;  // a norm may run twice
         } else if (const auto index = follow_mode(node); index && name == "aten::batch_norm") {
           graph.nodes.push_back({.action = require_several_values,
                                  .inputs = {node.inputs[0], node.inputs[*index]},
@@ -74,12 +77,15 @@ class ModePass {
       const bool has_switch = std::ranges::any_of(schema.arguments(), [](const auto& argument) {
         return argument.name().starts_with("train") || argument.name() == "dropout_p";
       });
-      if (!has_switch && node.op()->hasTag(at::Tag::nondeterministic_seeded))
+      if (!has_switch && node.op()->hasTag(at::Tag::nondeterministic_seeded)) {
         found_.random.insert(schema.name());
+        found_.random_modules.insert(node.module);
+      }
       return std::nullopt;
     }
     (mode->training ? found_.training : found_.evaluation) = true;
     if (mode->training) use_in_evaluation(node.inputs[mode->index], mode->in_evaluation);
+    else found_.evaluating_modules.insert(node.module);
     return mode->index;
   }
 

@@ -16,6 +16,9 @@ struct ExportedModel {
   /// By their numbers in `program`. The first stands for the model itself, which may move.
   std::vector<std::shared_ptr<torch::nn::Module>> modules{};
   ModeWarnings warnings{};
+  /// The same for submodules: each with a mode that the graph for training cannot follow.
+  std::vector<std::pair<std::size_t, bool>> unfollowed{};
+  std::atomic_flag warned_of_submodule{};
 };
 
 /// The submodule at a path such as "encoder.0", which is made if it is not there.
@@ -84,38 +87,6 @@ inline void load_for_evaluation(const ReadRecord& read, ExportedModel& model) {
     source.tensor = found->second;
   }
   model.for_evaluation = std::move(program);
-}
-
-/// What the graphs of the archive `name` cannot do in each mode.
-inline void set_warnings(ExportedModel& model, const std::string& name) {
-  const auto& modes = model.program.modes;
-  if (modes.evaluation && !modes.training) {
-    model.warnings.in_training = "Exported: " + name +
-                                 " was exported in eval mode, so it trains with no dropout, and "
-                                 "its norms keep their statistics. Export model.train()";
-  }
-  if (model.for_evaluation) {
-    if (model.for_evaluation->modes.training) {
-      model.warnings.in_evaluation =
-          "Exported: the archive for evaluation that goes with " + name +
-          " has dropout or a norm in training mode. Export model.eval() for it";
-    }
-    return;
-  }
-  std::vector<std::string> acts;
-  if (!modes.random.empty())
-    acts.push_back("draws random numbers (" + c10::Join(", ", modes.random) + ')');
-  const auto changed = std::ranges::find_if(model.program.sources, [](const auto& source) {
-    return source.written && source.kind == ExportedProgram::Source::Kind::buffer &&
-           !source.name.ends_with("num_batches_tracked") &&
-           !source.name.ends_with("running_mean") && !source.name.ends_with("running_var");
-  });
-  if (changed != model.program.sources.end()) acts.push_back("changes " + changed->name);
-  if (acts.empty()) return;
-  model.warnings.in_evaluation =
-      "Exported: " + name + ' ' + c10::Join(" and ", acts) +
-      " in evaluation too. If Python does so only in training, as with stochastic depth, export "
-      "model.eval() as well and give both: Exported(\"train.pt2\", \"eval.pt2\")";
 }
 
 /// Calls `load`, and turns whatever a damaged archive makes it throw into a failure.

@@ -38,6 +38,8 @@ struct ExportedProgram {
   /// The paths of the modules, by their numbers in the graph.
   std::vector<std::string> modules{""};
   ModeFindings modes{};
+  /// By `run_decompositions`, which is for inference.
+  bool is_decomposed = false;
 };
 
 class ProgramReader {
@@ -50,6 +52,7 @@ class ProgramReader {
             major > export_schema_major ? ". Use a newer torchloop"
                                         : ". Export it again with PyTorch 2.10 or later");
     ProgramReader reader(json);
+    reader.program_.is_decomposed = std::ranges::count(json.at("verifiers"), "TRAINING") == 0;
     reader.read_graph();
     reader.read_inputs();
     reader.read_outputs();
