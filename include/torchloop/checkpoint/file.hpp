@@ -131,8 +131,8 @@ inline State read_checkpoint(const std::filesystem::path& path) {
           " has format version ", written_as, ", but this torchloop reads up to ",
           checkpoint_version, "; use a newer torchloop");
   // A checkpoint that is not whole in this one file says what its reader must know.
-  require(!file.metadata.contains("needs") || file.metadata["needs"] == "omitted",
-          "checkpoint: ", bytes.name, " needs \"", file.metadata["needs"],
+  const auto& needs = file.metadata["needs"];
+  require(needs.empty() || needs == "omitted", "checkpoint: ", bytes.name, " needs \"", needs,
           "\", which this torchloop cannot read; use a newer torchloop");
   return written_as == "1" ? without_digit_groups(state) : state;
 }
