@@ -168,6 +168,7 @@ class Program {
       const bool validates = !dice_.one_in(4);
       if (fit == 0 || dice_.one_in(3)) new_trainer(fit, validates);
       const auto history = train(validates);
+      interrupted_ = history.stopped_by() == "StopOnSignal";
       results.push_back({as_json(history), history.stopped_by()});
       fuse_.burn(/*inside_fit=*/false);
       // Without the earlier fits' checkpoints, only the end is promised to be the same.
@@ -185,7 +186,8 @@ class Program {
     const auto best = folder_ / "best.safetensors";
     rolled_back_ = dice_.one_in(5) && watched_best_ && optimizers_.size() == optimizers_at_best_ &&
                    !added_model_;
-    if (rolled_back_ && fs::exists(best)) rt_.load(best);
+    // After a signal the fits that were to write it have not run.
+    if (rolled_back_ && fs::exists(best) && !interrupted_) rt_.load(best);
     if (dice_.one_in(3) && average_ != nullptr) average_->apply();
     if (dice_.one_in(2)) net_->parameters()[0].requires_grad_(dice_.one_in(2));
     if (dice_.one_in(2)) net_->parameters().back().detach().add_(0.1 * torch::randn({3}));
@@ -313,7 +315,7 @@ class Program {
   tl::Batch train_, valid_;
   std::int64_t epochs_ = 0, updates_ = 0;
   std::size_t optimizers_at_best_ = 0;
-  bool watched_best_ = false, added_model_ = false, rolled_back_ = false;
+  bool watched_best_ = false, added_model_ = false, rolled_back_ = false, interrupted_ = false;
 };
 
 struct Quiet : c10::WarningHandler {

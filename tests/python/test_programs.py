@@ -43,12 +43,15 @@ def outcome(folder):
     return found
 
 
-@pytest.mark.parametrize("first", range(0, COUNT, AT_ONCE))
-def test_a_broken_program_ends_as_the_unbroken_one(tmp_path, first):
-    printed = drive("programs", out=tmp_path, first=first, count=AT_ONCE).stdout
-    assert int(printed.split()[0]) >= AT_ONCE
+# In 3672 a value is counted before a checkpoint, and its epoch ends in the next fit.
+@pytest.mark.parametrize(
+    ("first", "count"), [*((i, AT_ONCE) for i in range(0, COUNT, AT_ONCE)), (3672, 1)]
+)
+def test_a_broken_program_ends_as_the_unbroken_one(tmp_path, first, count):
+    printed = drive("programs", out=tmp_path, first=first, count=count).stdout
+    assert int(printed.split()[0]) >= count
     differences = {}
-    for seed in range(first, first + AT_ONCE):
+    for seed in range(first, first + count):
         whole, broken = (outcome(tmp_path / str(seed) / run) for run in ("whole", "broken"))
         assert "results.json" in whole
         if whole != broken:

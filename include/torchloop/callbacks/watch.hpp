@@ -141,6 +141,7 @@ TORCHLOOP_INLINE void MetricWatcher::save(State& state) const {
   state.set("needs_no_validation", needs_no_validation_);
   state.set("best", best_);
   state.set("waited", waited_);
+  state.set("counted", std::vector{counted_.first, counted_.second});
 }
 
 TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
@@ -158,6 +159,9 @@ TORCHLOOP_INLINE void MetricWatcher::load(const State& state) {
   if (maximized != maximize_) return;
   best_ = state.get<double>("best");
   waited_ = state.get<std::int64_t>("waited");
+  if (!state.contains("counted")) return;
+  const auto moment = state.get<std::vector<std::int64_t>>("counted");
+  counted_ = {moment.at(0), moment.at(1)};
 }
 
 TORCHLOOP_INLINE void MetricWatcher::restart_watching() {
