@@ -42,11 +42,31 @@ class PublishedWeights : public Callback {
     return copy_to_module(detail::pointee(model));
   }
 
-  void on_fit_begin(Run&) override { publish(); }
+  void on_fit_begin(Run&) override {
+    if (!std::exchange(is_loaded_, false)) publish();
+  }
   void on_update_end(Run& run) override {
     if (run.every(options_.every_updates)) publish();
   }
   void on_fit_end(Run&) override { publish(); }
+
+  /// Those that are older than the model's, so that a resumed run acts with the same ones.
+  void save(State& state) const override {
+    if (options_.every_updates == 1) return;
+    const auto snapshot = newest();
+    for (const auto& [name, tensor] : snapshot->weights) state.set(name, tensor);
+  }
+
+  void load(const State& state) override {
+    auto weights = detail::weights_of(*model_);
+    for (auto& [name, tensor] : weights) {
+      if (!state.contains(name) || state.get(name).sizes() != tensor.sizes()) return;
+      tensor = state.get(name).to(tensor.device(), tensor.scalar_type(), /*non_blocking=*/false,
+                                  /*copy=*/true);
+    }
+    hand_out(std::move(weights));
+    is_loaded_ = true;
+  }
 
  private:
   /// Never changed once it is published, so a reader needs the lock only to take hold of it.
@@ -65,11 +85,13 @@ class PublishedWeights : public Callback {
     return shared_->newest;
   }
 
+  void hand_out(detail::NamedTensors weights) const;
   std::int64_t copy_to_module(const torch::nn::Module& module) const;
 
   std::shared_ptr<Shared> shared_;
   std::shared_ptr<const torch::nn::Module> model_;
   PublishOptions options_;
+  bool is_loaded_ = false;
 };
 
 }}  // namespace torchloop::v1
@@ -82,6 +104,10 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE void PublishedWeights::publish() const {
   auto weights = detail::weights_of(*model_);
   for (auto& named : weights) named.second = named.second.detach().clone();
+  hand_out(std::move(weights));
+}
+
+TORCHLOOP_INLINE void PublishedWeights::hand_out(detail::NamedTensors weights) const {
   const auto earlier = newest();  // freed outside the lock
   auto snapshot = std::make_shared<const Snapshot>(
       Snapshot{std::move(weights), earlier ? earlier->version + 1 : 1});

@@ -55,6 +55,9 @@ class Feed {
   virtual ~Feed() = default;
   virtual State saved() const = 0;
   virtual void load(const State& state) = 0;
+
+  /// While it is evaluated on. It then draws other numbers than one of the same seed that trains.
+  bool is_held_out = false;
 };
 
 /// Every kind of data, as the loop sees it: batches from a position on, to the end of that epoch.

@@ -43,8 +43,11 @@ struct LoaderState {
   std::int64_t samples() const { return static_cast<std::int64_t>(source->size()); }
 
   /// The batches from a position to the end of its epoch.
-  Next<Item> read(const Position& from, Shard shard, std::int64_t epoch_samples) const {
-    const auto plan = plan_epoch(epoch_samples, options, from, shard);
+  Next<Item> read(const Position& from, Shard shard, std::int64_t epoch_samples,
+                  const SampleWeights& weights) const {
+    auto of_epoch = options;
+    of_epoch.weights = weights;
+    const auto plan = plan_epoch(epoch_samples, of_epoch, from, shard);
     auto make = [plan, rows = rows_of(source, plan.order)](std::int64_t batch) {
       const auto [first, count, info] = plan.rows(batch);
       return Item(rows(first, count), info);
@@ -69,7 +72,8 @@ struct LoaderState {
 
   /// The same for a range-based `for`. It advances `position`, and lets go of it at the end.
   Next<Batch> read_whole_batches(std::shared_ptr<Position> position) const {
-    return [next = read(*position, {}, samples()), position]() mutable -> std::optional<Batch> {
+    return [next = read(*position, {}, samples(), options.weights),
+            position]() mutable -> std::optional<Batch> {
       auto item = next();
       if (!item) return position.reset(), std::nullopt;
       position->samples += item->second.group_samples;
@@ -96,13 +100,20 @@ class LoaderStream final : public BatchStream {
       samples = std::min(samples, at_start_.get<std::int64_t>("samples"));
     }
     if constexpr (!is_instance<S, TensorSource>) at_start_.set("samples", samples);
-    next_ = loader_->read(position, shard, samples);
+    // So it does with the weights, which may be priorities that change with each update.
+    auto weights = loader_->options.weights.tensor();
+    if (weights.defined()) {
+      const bool goes_on = position.samples > 0 && at_start_.contains("weights") &&
+                           at_start_.get("weights").numel() == samples;
+      at_start_.set("weights", weights = goes_on ? at_start_.get("weights") : host_copy(weights));
+    }
+    next_ = loader_->read(position, shard, samples, weights);
     return position.samples <= samples;
   }
 
   State save() const override { return at_start_; }
   void load(const State& state) override {
-    at_start_ = state.contains("samples") ? state : State();
+    at_start_ = state.contains("samples") || state.contains("weights") ? state : State();
   }
 
   std::optional<AnyBatch> next() override {

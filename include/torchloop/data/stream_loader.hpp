@@ -62,7 +62,7 @@ class SourceFeed final : public Feed {
     batches_ = batches;
     if (batches == 0) ended_ = false;
     if (std::exchange(rank_, rank) != rank)
-      generator_.set_current_seed(derive_seed(options.seed, 2 * rank));
+      generator_.set_current_seed(derive_seed(options.seed, is_held_out ? -1 - rank : 2 * rank));
   }
 
   bool epoch_is_full() const {

@@ -58,7 +58,10 @@ inline torch::Tensor checked_rows(const torch::Tensor& given, std::int64_t size)
   require(given.defined() && given.dim() == 1 &&
               c10::isIntegralType(given.scalar_type(), /*includeBool=*/true),
           "subset: the indices must be integers, or a mask, in one dimension");
-  if (given.scalar_type() == torch::kBool) {
+  // As in PyTorch's indexing. Other bytes can only be indices.
+  const bool is_byte_mask = given.scalar_type() == torch::kByte && given.numel() == size &&
+                            (given <= 1).all().item<bool>();
+  if (given.scalar_type() == torch::kBool || is_byte_mask) {
     require(given.numel() == size, "subset: the mask has ", given.numel(),
             " elements, and the source ", size, " samples");
     return given.cpu().nonzero().flatten();

@@ -99,7 +99,10 @@ TORCHLOOP_INLINE LrRange find_lr(TrainerState& trainer, Updater& updater, BatchS
   auto& runtime = trainer.runtime_state();
   const auto before = host_copy(snapshot_of(runtime));
   const auto rates = updater.rates;
+  const auto feed = data.feed();
+  const auto feed_before = feed ? host_copy(feed->saved()) : State();
   const auto restore = [&] {
+    if (feed) feed->load(feed_before);
     updater.rates.schedule = rates.schedule;
     restore_runtime(runtime, before, Take::everything);
     updater.rates.apply(*updater.optimizer, updater.updates);

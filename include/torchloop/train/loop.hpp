@@ -177,6 +177,10 @@ class Loop {
     const auto scope = trainer_.runtime.evaluating();
     const auto feed = data.feed();
     const auto before = feed ? host_copy(feed->saved()) : State();
+    if (feed) feed->is_held_out = true;
+    const auto ended = c10::make_scope_exit([&] {
+      if (feed) feed->is_held_out = false;
+    });
     std::int64_t batches = 0;
     DeviceBatches pass(data, {}, trainer_.replica());
     for_each_batch(pass, [&](const AnyBatch& batch) {
@@ -185,7 +189,9 @@ class Loop {
       return ++batches != most_batches;
     });
     if (feed) feed->load(before);  // so that each evaluation has the same samples
-    require(batches > 0, "evaluate: the data has no batches");
+    require(batches > 0, "evaluate: the data has no batches",
+            feed ? "; a stream for validation must start over after its end, or have save and load"
+                 : "");
   }
   /// Opens the training data at the current position. Returns whether the data reaches that far.
   bool open(std::optional<DeviceBatches>& batches) {

@@ -145,6 +145,15 @@ TORCHLOOP_INLINE void Run::record(std::string_view name, const Number& value) {
   detail::require(!name.empty() && name != "epoch" && name != "updates", "record: \"", name,
                   "\" cannot be a metric's name");
   detail::require(state_.fitting, "record: call it during fit, or between begin and end");
+  const auto prefix = name.substr(0, name.find('/') + 1);
+  if (prefix == "train/" ||
+      std::ranges::count(state_.fit.valid, prefix, &detail::ValidationSet::prefix) > 0) {
+    const auto in_training = detail::text_of("train/", name.substr(prefix.size()));
+    const auto& ended = state_.fit.recorded_means;
+    detail::require(
+        !state_.counters.means.contains(in_training) && !(ended && ended->contains(in_training)),
+        "record: \"", name, "\" is the name of a mean that the step or a callback reports");
+  }
   detail::Access::state(state_.fit.unrecorded).add("", name, value, Number(1));
 }
 
