@@ -13,7 +13,7 @@ install(EXPORT torchloop NAMESPACE torchloop:: FILE torchloopTargets.cmake
 write_basic_package_version_file(torchloopConfigVersion.cmake COMPATIBILITY AnyNewerVersion
                                  ARCH_INDEPENDENT)
 install(FILES cmake/torchloopConfig.cmake cmake/LibTorch.cmake cmake/Engines.cmake
-              cmake/Precompiled.cmake cmake/precompiled.cpp
+              cmake/Precompiled.cmake cmake/precompiled.cpp cmake/precompiled_graphs.cpp
               ${PROJECT_BINARY_DIR}/torchloopConfigVersion.cmake DESTINATION ${package_dir})
 install(FILES LICENSE TYPE DOC)
 

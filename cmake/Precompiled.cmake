@@ -5,7 +5,8 @@ if(TARGET torchloop::precompiled)
   return()
 endif()
 
-add_library(torchloop_precompiled STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/precompiled.cpp")
+add_library(torchloop_precompiled STATIC EXCLUDE_FROM_ALL "${CMAKE_CURRENT_LIST_DIR}/precompiled.cpp"
+            "${CMAKE_CURRENT_LIST_DIR}/precompiled_graphs.cpp")
 add_library(torchloop::precompiled ALIAS torchloop_precompiled)
 set_target_properties(torchloop_precompiled PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(torchloop_precompiled PUBLIC torchloop::torchloop)

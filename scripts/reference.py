@@ -26,7 +26,7 @@ TOPICS = {
     "Weight files": "io/weights",
     "Models from Python": "exported script",
     "Devices and precision": "device/devices device/precision device/guard core/handles",
-    "Speed": "cpu/cache cpu/kernels captured backends/captured_step",
+    "Speed": "cpu/cache cpu/kernels captured backends/captured_step compiled backends/compiled_step",
     "Several processes": "distributed backends/join_options distributed/group",
     "Failures and the version": "core/failure core/version",
 }

@@ -85,8 +85,8 @@ if(CMAKE_CXX_FLAGS_RELEASE MATCHES "sanitize=thread")
   set_tests_properties(loader PROPERTIES LABELS loader)
 endif()
 
-# What reads files and data, for ASan and UBSan in CI.
+# What reads files and data or manages memory, for ASan and UBSan in CI.
 add_executable(io_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/files_test.cpp unit/weights_test.cpp
-               unit/tensor_files_test.cpp)
+               unit/tensor_files_test.cpp unit/plans_test.cpp)
 set_target_properties(io_tests PROPERTIES UNITY_BUILD ON)
 torchloop_program(io_tests test_support Catch2::Catch2)

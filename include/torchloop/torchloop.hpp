@@ -1,6 +1,6 @@
 #pragma once
 
-// All but what is opt-in: captured.hpp, distributed.hpp, exported.hpp and script.hpp.
+// All but what is opt-in: captured.hpp, compiled.hpp, distributed.hpp, exported.hpp and script.hpp.
 
 #include <torchloop/accumulator.hpp>
 #include <torchloop/callbacks/checkpointing.hpp>

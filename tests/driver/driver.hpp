@@ -43,10 +43,11 @@ Commands exported_commands();
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);
 
-/// The step, captured under `capture=1`.
+/// The step, captured under `capture=1` and compiled under `compile=1`.
 template <class B>
 std::function<void(tl::Step&, B)> as_asked(const Arguments& arguments,
                                            const std::function<void(tl::Step&, B)>& step) {
+  if (arguments.number("compile") != 0) return simulated::compiled(step);
   return arguments.number("capture") != 0 ? simulated::captured(step) : step;
 }
 

@@ -109,6 +109,11 @@ def test_an_architecture_trains_as_in_python(tmp_path, name):
     case = Case(tmp_path, ALL[name])
     case.assert_as_in_python(case.train(outputs=1))
     assert "Exported" not in case.errors
+    case.train("compiled", outputs=1, compile=1)
+    assert ("runs as usual" in case.errors) == (name == "blocks"), case.errors
+    torch.testing.assert_close(
+        *(torch.load(tmp_path / out / "weights.pt") for out in ("compiled", "out"))
+    )
 
 
 def test_timms_efficientnet_trains_as_in_python(tmp_path):
@@ -225,13 +230,17 @@ def test_it_trains_on_an_accelerator_and_under_bf16(tmp_path, name):
 
 def test_two_ranks_train_as_one(tmp_path):
     case = Case(tmp_path, convolutional(norm=False, dropout=0), [(4, 0), (5, 0), (1, 0), (6, 0)])
-    assert_same_run(case.train("two", launcher=mpirun(2)), case.train(), [0, 1], 1e-6)
+    one = case.train()
+    assert_same_run(case.train("two", launcher=mpirun(2)), one, [0, 1], 1e-6)
+    assert_same_run(case.train("compiled", launcher=mpirun(2), compile=1), one, [0, 1], 1e-6)
 
 
-@pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("sim", 1), ("cpu", 2)])
-def test_a_killed_run_resumes_bit_for_bit(tmp_path, device, ranks):
+@pytest.mark.parametrize(
+    ("device", "ranks", "compiled"), [("cpu", 1, 0), ("sim", 1, 0), ("cpu", 2, 0), ("cpu", 2, 1)]
+)
+def test_a_killed_run_resumes_bit_for_bit(tmp_path, device, ranks, compiled):
     case = Case(tmp_path, convolutional(), [(4, 0)] * 6)
-    options = {"device": device, "launcher": mpirun(2) if ranks > 1 else ()}
+    options = {"device": device, "compile": compiled, "launcher": mpirun(2) if ranks > 1 else ()}
     status = "failure" if ranks > 1 else -signal.SIGKILL
     whole = case.train("whole", **options)
     case.train(kill_at=5, status=status, save_frozen=0, **options)

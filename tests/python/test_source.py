@@ -14,7 +14,7 @@ LAYERS = [
     ["cpu", "data", "graph", "metrics", "io"],
     ["distributed", "pt2"],
     ["optim"],
-    ["checkpoint"],
+    ["checkpoint", "plan"],
     ["runtime"],
     ["train"],
     ["callbacks"],
@@ -62,7 +62,7 @@ def test_each_folder_includes_only_from_the_rows_above_it():
     assert not [
         name
         for name in includes(LIBRARY / "torchloop.hpp")
-        if re.search("backends|captured|distributed|exported|script", name)
+        if re.search("backends|captured|compiled|distributed|exported|script", name)
     ]
 
 

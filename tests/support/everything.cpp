@@ -10,6 +10,7 @@
 #include <iostream>
 #include <torchloop/accumulator.hpp>
 #include <torchloop/captured.hpp>
+#include <torchloop/compiled.hpp>
 #include <torchloop/device_guard.hpp>
 #include <torchloop/distributed.hpp>
 #include <torchloop/exported.hpp>

@@ -5,13 +5,11 @@
 #include <map>
 #include <memory>
 #include <torchloop/backends/stale_graphs.hpp>
-#include <torchloop/checkpoint/saved_optimizer.hpp>
+#include <torchloop/backends/step_fingerprint.hpp>
+#include <torchloop/backends/tape_player.hpp>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/device/after_replay.hpp>
 #include <torchloop/device/capture.hpp>
-#include <torchloop/runtime/runtime_state.hpp>
-#include <torchloop/train/step.hpp>
-#include <torchloop/train/tape.hpp>
 #include <utility>
 #include <vector>
 
@@ -23,7 +21,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// before the next replay, and the recordings are only ever dropped all at once.
 class Replayer {
  public:
-  using Body = std::function<void(Step&, const Tensors&)>;
+  using Body = StepBody;
 
   static constexpr int warm_ups = 3;
   static constexpr std::size_t most_graphs = 8;
@@ -48,8 +46,16 @@ class Replayer {
     }
   }
 
+  /// With new warm-ups, since a changed step has other kernels for its libraries to set up.
+  void start_over() {
+    recordings_.clear();
+    sightings_.clear();
+  }
+
  private:
   using Key = std::vector<std::int64_t>;
+
+  static constexpr std::string_view what = "a captured step";
 
   struct Recording {
     Tensors inputs;
@@ -62,7 +68,7 @@ class Replayer {
     const auto& state = Access::state(step);
     if (is_outdated(*state.runtime)) {
       start_over();
-      watch(*state.runtime);
+      fingerprint_.take(*state.runtime);
     }
     auto shapes = shapes_of(batch);
     if (depends_on_rows_) shapes.insert(shapes.end(), {-1, state.first_row, state.batch.samples});
@@ -75,27 +81,21 @@ class Replayer {
       // A real step, so warming up changes no result. Through a tape, its gradients land where a
       // replay's do, and the update's graph serves both.
       Tape tape;
-      const auto work = [&] { write(state, tape, batch, body); };
+      const auto work = [&] { write_tape(state, tape, batch, body, what); };
       has_room ? capturer_->warm_up(work) : work();
       depends_on_rows_ = depends_on_rows_ || tape.depends_on_rows;
-      play(step, tape);
+      play_tape(state, tape, /*lends=*/false);
     }
   }
 
   bool is_outdated(const RuntimeState& runtime) const {
-    return fingerprint(runtime) != fingerprint_ ||
+    return !fingerprint_.matches(runtime) ||
            std::ranges::any_of(recordings_, [](const auto& entry) {
              return std::ranges::any_of(entry.second.changes, lost_its_owner);
            });
   }
 
   static bool lost_its_owner(const AfterReplay& after) { return after.owner.expired(); }
-
-  /// With new warm-ups, since a changed step has other kernels for its libraries to set up.
-  void start_over() {
-    recordings_.clear();
-    sightings_.clear();
-  }
 
   static Key shapes_of(const Tensors& batch) {
     Key key;
@@ -111,42 +111,6 @@ class Replayer {
     return sightings_[shapes];
   }
 
-  /// What a recording takes for granted: where the weights are, which are frozen, and each mode.
-  Key fingerprint(const RuntimeState& runtime) const {
-    Key key{std::ssize(runtime.replica->models), std::ssize(runtime.optimizers)};
-    for (const auto& module : modules_) key.push_back(module->is_training());
-    for (const auto& tensor : weights_) {
-      key.push_back(reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()));
-      key.push_back(tensor.requires_grad());
-    }
-    for (const auto& updater : runtime.optimizers) {
-      key.push_back(std::ssize(updater->optimizer->param_groups()));
-    }
-    return key;
-  }
-
-  void watch(const RuntimeState& runtime) {
-    modules_.clear();
-    weights_.clear();
-    for (const auto& [name, module] : runtime.replica->models) {
-      for (const auto& inner : module->modules()) modules_.push_back(inner);
-    }
-    for (const auto& weight : runtime.replica->weights()) weights_.push_back(weight.second);
-    for (const auto& updater : runtime.optimizers) {
-      for (const auto& named : loose_among(named_parameters_of(*updater))) {
-        weights_.push_back(named.second);
-      }
-    }
-    fingerprint_ = fingerprint(runtime);
-  }
-
-  static void write(StepState state, Tape& tape, const Tensors& batch, const Body& body) {
-    state.tape = &tape;
-    if (auto& running = state.runtime->running_step) running->bars_updates = "a captured step";
-    auto step = Access::make<Step>(state);
-    body(step, batch);
-  }
-
   Recording& record(const StepState& state, const Key& shapes, const Tensors& batch,
                     const Body& body) {
     Recording recording;
@@ -157,11 +121,11 @@ class Replayer {
       ChangesInReplays::recording = &recording.changes;
       const auto ended = c10::make_scope_exit([] { ChangesInReplays::recording = nullptr; });
       recording.graph = capturer_->capture(
-          [&] { write(state, recording.tape, recording.inputs, body); },
+          [&] { write_tape(state, recording.tape, recording.inputs, body, what); },
           recordings_.empty() ? nullptr : recordings_.begin()->second.graph.get());
     };
     try {
-      if (has_stale_node(weights_, capturer_->stream()))
+      if (has_stale_node(fingerprint_.weights(), capturer_->stream()))
         despite_stale_nodes(at::globalContext(), capture);
       else capture();
     } catch (c10::Error& error) {
@@ -172,7 +136,7 @@ class Replayer {
       throw;
     }
     std::erase_if(recording.changes, lost_its_owner);  // the step's own local variables
-    watch(*state.runtime);
+    fingerprint_.take(*state.runtime);
     return recordings_[shapes] = std::move(recording);
   }
 
@@ -182,30 +146,14 @@ class Replayer {
     }
     recording.graph->replay();
     for (const auto& after : recording.changes) after.change();
-    play(step, recording.tape);
-  }
-
-  void play(Step& step, const Tape& tape) const {
-    const NoAutocast no_autocast;
-    const auto& state = Access::state(step);
-    for (const auto& [updater, gradients, weight, loss] : tape.backwards) {
-      updater->accept(loss, gradients, weight.value_or(Number(state.samples)));
-    }
-    for (const auto& [name, value, weight, method, part] : tape.means) {
-      if (method) state.tally->add_to_set(state.prefix, name, method, part);
-      else mean(state, name, value, weight);
-    }
-    for (const auto& [condition, message] : tape.warnings)
-      state.runtime->replica->warnings.give_if(condition, message);
+    play_tape(Access::state(step), recording.tape, /*lends=*/false);
   }
 
   FindCapturer find_;
   std::shared_ptr<Capturer> capturer_;
   std::map<Key, int> sightings_;
   std::map<Key, Recording> recordings_;
-  std::vector<std::shared_ptr<torch::nn::Module>> modules_;
-  Tensors weights_;
-  Key fingerprint_;
+  StepFingerprint fingerprint_;
   bool depends_on_rows_ = false;
 };
 

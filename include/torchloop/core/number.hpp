@@ -10,6 +10,11 @@
 
 namespace torchloop { inline namespace v1 {
 
+namespace detail {
+/// While this thread records a step on the CPU, whose numbers are still to be computed.
+inline thread_local bool numbers_stay_tensors = false;
+}  // namespace detail
+
 /// A number, given as such or as a tensor of one element. One on an accelerator stays there until
 /// it is read.
 class Number {
@@ -27,7 +32,7 @@ class Number {
     detail::require(
         !tensor.is_complex() || (tensor.is_cpu() && at::imag(tensor).item<double>() == 0),
         "expected a real number, got a complex tensor");
-    if (tensor.is_cpu()) {
+    if (tensor.is_cpu() && !detail::numbers_stay_tensors) {
       value_ = tensor.item<double>();
     } else {
       tensor_ = tensor.dim() == 0 ? tensor.detach() : tensor.detach().reshape({});

@@ -82,13 +82,21 @@ class WeightedGradients {
   }
 
   /// Adds gradients that a captured step computed. They land at the same addresses in every
-  /// update, so that the update can be captured too.
-  void accept(const Tensors& gradients, const Weight& given) {
+  /// update, so that the update can be captured too. Where they are `lent`, and are the update's
+  /// first, they serve as they are until `give_back`.
+  void accept(const Tensors& gradients, const Weight& given, bool lent) {
+    const bool first = reference_ == 0;
     const auto weight = in_units(given);
     const auto [factor, fraction] = admit(weight, given);
     if (factor == 0) return;
     if (unapplied_fraction_.defined())
       unapplied_fraction_ = unapplied_fraction_.clone();  // the next replay overwrites it
+    if (lent && first && factor == 1 && weight.on_host() && !fraction.defined()) {
+      for (std::size_t i = 0; i < parameters_.size(); ++i)
+        parameters_[i].mutable_grad() = gradients.at(i);
+      borrows_ = true;
+      return;
+    }
     kept_.resize(parameters_.size());
     Tensors fresh, sums, terms;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
@@ -106,6 +114,17 @@ class WeightedGradients {
     }
     if (!fresh.empty()) at::_foreach_zero_(fresh);
     at::_foreach_add_(sums, terms, factor);
+  }
+
+  bool borrows() const { return borrows_; }
+
+  void give_back() {
+    kept_.resize(parameters_.size());
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (auto& gradient = parameters_[i].mutable_grad(); gradient.defined())
+        gradient = kept_like(i).copy_(gradient);
+    }
+    borrows_ = false;
   }
 
   /// The gradients that there are, made dense.
@@ -139,7 +158,7 @@ class WeightedGradients {
     shortfall_.reset();
     unapplied_fraction_.reset();
     reference_ = on_host_ = unit_ = 0;
-    pending_ = summed_ = false;
+    pending_ = summed_ = borrows_ = false;
   }
 
  private:
@@ -225,6 +244,7 @@ class WeightedGradients {
   bool alone_;
   bool summed_ = false;
   bool pending_ = false;
+  bool borrows_ = false;
 };
 
 }}}  // namespace torchloop::v1::detail

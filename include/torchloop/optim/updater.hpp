@@ -74,14 +74,22 @@ class Updater {
   }
 
   /// The same for gradients that a captured step has computed.
-  void accept(const torch::Tensor& loss, const Tensors& gradients, const Weight& weight) {
+  void accept(const torch::Tensor& loss, const Tensors& gradients, const Weight& weight,
+              bool lent) {
     if (is_in_anothers_closure()) return;
     if (needs_closure) loss_.add(loss, weight);
     const bool counts = !adds_nothing(weight.count);
     last_unit_ = weight.unit;
     const Stashed own(*this);
-    gradients_.accept(gradients, weight);
+    gradients_.accept(gradients, weight, lent);
     if (counts) coverage.run(*replica, name, gradients_.parameters(), {});
+  }
+
+  /// Before the memory of the gradients that `accept` was lent is used again.
+  void give_back_gradients() {
+    if (!gradients_.borrows()) return;
+    const Stashed own(*this);
+    gradients_.give_back();
   }
 
   /// Sums across processes, divides, checks for overflow, clips, updates and clears.
@@ -113,6 +121,7 @@ class Updater {
   void discard() {
     gradients_.clear();
     loss_ = {};
+    direct_step = nullptr;
     if (reducer_) reducer_->abandon();
   }
 
@@ -153,6 +162,9 @@ class Updater {
   /// Set by a captured step, and never unset: a recorded update reads its rate in fp32, so going
   /// back to plain updates would round differently from a resumed run or another process.
   std::shared_ptr<Capturer> capturer;
+  /// Set by a compiled step for one update: a faster `step`, which returns false where it does not
+  /// apply.
+  bool (*direct_step)(torch::optim::Optimizer&) = nullptr;
 
  private:
   /// A scope in which the parameters hold this optimizer's gradients.
@@ -273,7 +285,7 @@ class Updater {
     } else {
       gradient_norm = clipping.apply(gradients);
       if (needs_closure) search(again);
-      else optimizer->step();
+      else if (direct_step == nullptr || !direct_step(*optimizer)) optimizer->step();
     }
     ++updates;
     if (must_be_saveable) require_saveable(name, *optimizer);

@@ -85,8 +85,12 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
                                           const BackwardOptions& options) const {
   auto& replica = *state_->replica;
-  const auto runtime = replica.collectives.several() ? runtime_.lock() : nullptr;
-  const auto step = runtime ? runtime->running_step : std::nullopt;
+  const auto runtime = runtime_.lock();
+  auto step = runtime ? runtime->running_step : std::nullopt;
+  detail::require(
+      !step || !step->is_compiled,
+      "backward: a compiled step must call step.minimize(opt, loss), and not opt.backward(loss)");
+  if (!replica.collectives.several()) step.reset();
   const auto weight = !step               ? replica.shares.weight(options.weight, replica.warnings)
                       : step->samples > 0 ? options.weight.value_or(step->samples)
                                           : 0;
@@ -109,6 +113,11 @@ TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) cons
     detail::require(step->bars_updates.empty(),
                     "step: a step function cannot take an update by itself under ",
                     step->bars_updates);
+  if (step && step->has_slice) {
+    state_->replica->warnings.give(
+        "step: the step takes updates by itself, so under micro_batch it takes them on each slice, "
+        "and the result depends on the slices");
+  }
   try {
     closure();
   } catch (...) {

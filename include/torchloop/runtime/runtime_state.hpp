@@ -29,6 +29,10 @@ struct RunningStep {
   std::int64_t samples = 0;
   /// What keeps the step from taking an update by itself, or nothing.
   std::string_view bars_updates{};
+  /// Whether only `Step::minimize` reaches the optimizers, as the step is not run each time.
+  bool is_compiled = false;
+  /// Whether `micro_batch` has given it only a part of the batch.
+  bool has_slice = false;
 };
 
 /// All that a `Runtime` and its copies share, and so all that goes into a checkpoint.
@@ -153,6 +157,8 @@ struct RuntimeState {
   /// While a trainer's step function runs.
   std::optional<RunningStep> running_step{};
   Feeds feeds{};
+  /// Those of compiled steps, which throw where the run has gone wrong.
+  std::vector<std::weak_ptr<std::function<void()>>> checks_before_save{};
 };
 
 }}}  // namespace torchloop::v1::detail

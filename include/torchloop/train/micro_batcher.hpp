@@ -160,6 +160,7 @@ class MicroBatcher {
     for (Shard slice{0, slices}; slice.rank < slices; ++slice.rank) {
       const auto [first, count] = slice.of(samples);
       state.samples = running.samples = count;
+      running.has_slice = slices > 1;
       state.first_row = first;
       state.overlap = overlap && slice.rank + 1 == slices;
       auto step = Access::make<Step>(state);

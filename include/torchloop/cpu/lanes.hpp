@@ -1,0 +1,134 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+// Kernels that work on a tile of rows. In its scratch memory a tile lies column by column, so that
+// each row is a lane of the processor's vectors, and a matrix of one column fills them as well as
+// one of a hundred. Lanes past the tile's last row hold anything, and no sum counts them.
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// What is done to each element. `a`, `b` and `c` are the inputs.
+enum class Primitive : std::uint8_t {
+  copy,
+  add,
+  subtract,
+  multiply,
+  divide,
+  /// a * b + c
+  multiply_add,
+  maximum,
+  minimum,
+  absolute,
+  sign,
+  root,
+  exp,
+  tanh,
+  sigmoid,
+  /// a <= b ? 0 : c
+  above,
+  /// a > 0 ? b : b * c
+  leak,
+  /// a * (1 - b * b), and a * b * (1 - b)
+  tanh_slope,
+  sigmoid_slope
+};
+inline constexpr std::size_t primitives = static_cast<std::size_t>(Primitive::sigmoid_slope) + 1;
+
+constexpr int inputs_of(Primitive primitive) {
+  using enum Primitive;
+  if (primitive == multiply_add || primitive == above || primitive == leak) return 3;
+  return primitive == copy || (primitive >= absolute && primitive <= sigmoid) ? 1 : 2;
+}
+
+/// Lanes come in multiples of this, which fill whole vectors on every processor.
+inline constexpr std::int64_t lane_multiple = 16;
+/// Of the widest vector, in bytes.
+inline constexpr std::int64_t vector_alignment = 64;
+
+inline std::int64_t round_up(std::int64_t number, std::int64_t multiple) {
+  return (number + multiple - 1) / multiple * multiple;
+}
+
+/// Where a kernel finds a matrix. All is in elements.
+struct Address {
+  /// `base` is one of these, or the number of a buffer.
+  static constexpr std::int64_t scratch = -1, constant = -2;
+
+  std::int64_t base = constant;
+  std::int64_t offset = 0;
+  /// The strides. In scratch memory the rows are the lanes, and so have a stride of 1.
+  std::int64_t row = 0, column = 0;
+  /// Of a constant.
+  double value = 0;
+};
+
+/// The rows that one thread works on at a time.
+struct Tile {
+  /// The memory of each buffer.
+  void* const* bases;
+  char* scratch;
+  std::int64_t first = 0, rows = 0;
+  /// Whether the thread's sums are still empty.
+  bool starts = true;
+  /// For adding up the threads' sums: how many there are, and the bytes from one to the next.
+  std::int64_t parts = 1, part_bytes = 0;
+};
+
+struct Instruction {
+  using Kernel = void (*)(const Instruction&, const Tile&);
+
+  Kernel kernel;
+  Address out;
+  std::array<Address, 3> in{};
+  /// The columns of `out`, and the other size of a product.
+  std::int64_t columns = 1, depth = 1;
+  /// What a sum is multiplied by.
+  double scale = 1;
+};
+
+struct AdamStep {
+  double beta1, beta2, eps;
+  /// The rate over the first moment's correction, and one over the root of the second one's.
+  double size, second_correction;
+  /// The factor on the weight, and that of the weight's part in the gradient.
+  double decay, penalty;
+};
+
+struct SgdStep {
+  double lr, momentum, dampening, penalty;
+  bool nesterov, is_first;
+};
+
+/// One head of attention without a mask. Each matrix has a row for each position.
+struct AttentionHead {
+  struct Matrix {
+    float* start = nullptr;
+    std::int64_t row = 0, column = 0;
+  };
+
+  std::int64_t queries, keys, width;
+  float scale;
+  /// `log_sums` has one column: the logarithm of each softmax's divisor.
+  Matrix query, key, value, output, log_sums;
+  /// The gradients, for the backward pass.
+  Matrix of_output{}, of_query{}, of_key{}, of_value{};
+};
+
+/// The kernels for one type and one set of vector instructions. lane_kernels.hpp describes them.
+struct LaneKernels {
+  std::array<Instruction::Kernel, primitives> map;
+  Instruction::Kernel load, store, pack, by_rows, product, outer, dot, close_outer, close_dot;
+  /// The same by oneDNN, where it has the type.
+  Instruction::Kernel engine_product, engine_outer;
+  void (*adam)(const AdamStep&, void* weight, const void* gradient, void* mean, void* square,
+               std::int64_t count);
+  void (*sgd)(const SgdStep&, void* weight, const void* gradient, void* velocity,
+              std::int64_t count);
+  /// In float.
+  void (*attend)(const AttentionHead&), (*attend_backward)(const AttentionHead&);
+};
+
+}}}  // namespace torchloop::v1::detail
