@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <ostream>
 #include <torchloop/captured.hpp>
+#include <torchloop/compiled.hpp>
 #include <torchloop/torchloop.hpp>
 #include <vector>
 
@@ -25,10 +26,12 @@ class Job : public Flags {
   /// Reads the flags, sets the runtime up and calls `body`. Returns the exit status.
   int run(int argc, char** argv, const std::function<void(const tl::Runtime&)>& body);
 
-  /// A trainer that heeds `--capture` and, unless `plain`, `--out`.
+  /// A trainer that heeds `--compile`, `--capture` and, unless `plain`, `--out`.
   template <class Batch = tl::Batch, class Step>
   tl::Trainer<Batch> trainer(const tl::Runtime& rt, Step step, bool plain = false) {
-    auto made = capture ? tl::Trainer<Batch>(rt, tl::captured(step)) : tl::Trainer<Batch>(rt, step);
+    auto made = compile && !capture ? tl::Trainer<Batch>(rt, tl::compiled(step))
+                : capture           ? tl::Trainer<Batch>(rt, tl::captured(step))
+                                    : tl::Trainer<Batch>(rt, step);
     if (!plain) {
       for (const auto& callback : callbacks()) made.add(callback);
     }

@@ -156,7 +156,7 @@ def inputs(tmp_path_factory):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    "flags", ["", "--capture", "--capture --precision bf16", "--precision fp16"]
+    "flags", ["", "--capture", "--capture --precision bf16", "--compile", "--precision fp16"]
 )
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(tmp_path, inputs, name, flags):

@@ -186,3 +186,23 @@ def test_gan_learns(tmp_path):
 def test_online_learns(tmp_path):
     report = example(tmp_path, "online")
     assert report["return_before"] < -40 < -15 < report["return_after"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("linear_regression", "--epochs 12"),
+        ("gan", "--updates 12"),
+        ("online", "--updates 12"),
+        ("pinn", "--updates 12 --lbfgs-updates 1"),
+        ("simple_cnn", "--updates 2"),
+        ("text", f"--updates 2 --data {ROOT / 'LICENSE'}"),
+    ],
+)
+def test_an_example_gives_the_same_loss_compiled(tmp_path, name, flags):
+    losses = []
+    for choice in ("--no-compile", "--compile"):
+        done = run(BUILD / "bin" / name, *flags.split(), choice, "--json", tmp_path / "report.json")
+        assert "compiled:" not in done.stderr
+        losses.append(json.loads((tmp_path / "report.json").read_text())["metrics"]["train/loss"])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
