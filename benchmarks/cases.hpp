@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <torchloop/distributed/group.hpp>
@@ -17,6 +18,8 @@ struct Trial {
   std::function<void(std::int64_t repeats)> run;
   /// A figure that the sides of a comparison must agree on, such as the last loss.
   std::function<double()> result;
+  /// Others that it reports, by name.
+  std::function<std::map<std::string, double>()> figures{};
 };
 
 /// A trial that repeats `once`.

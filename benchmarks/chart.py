@@ -6,8 +6,11 @@ import matplotlib.pyplot as plt
 from measure import STEPS, Bench
 
 BARS = {
-    "torchloop": ("torchloop", "#d9480f"),
+    "compiled": ("torchloop, compiled", "#d9480f"),
+    "torchloop": ("torchloop, other levers", "#ffa94d"),
     "plain": ("LibTorch by hand", "#343a40"),
+    "jax_scan": ("JAX, in scan", "#2b8a3e"),
+    "jax": ("JAX, by call", "#8ce99a"),
     "tuned": ("PyTorch, tuned", "#1864ab"),
     "eager": ("PyTorch, eager", "#4dabf7"),
     "compile": ("torch.compile", "#a5d8ff"),
@@ -17,18 +20,21 @@ BARS = {
 
 
 def draw(bench: Bench, path: Path) -> None:
-    figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(11, 3.6), layout="constrained")
     for place, (side, (label, colour)) in enumerate(BARS.items()):
-        speeds = [bench.ratio(name, "plain", side) for name in STEPS]
+        names = [name for name in STEPS if side in bench.sides(name)]
+        speeds = [bench.ratio(name, "plain", side) for name in names]
         axes.bar(
-            [i + (place - 3) * 0.12 for i in range(len(STEPS))],
+            [STEPS.index(name) + (place - 4.5) * 0.085 for name in names],
             [speed.value for speed in speeds],
-            width=0.11,
+            width=0.08,
             yerr=[speed.spread for speed in speeds],
             error_kw={"linewidth": 0.7},
             label=label,
             color=colour,
         )
+    axes.set_yscale("log")
+    axes.set_yticks(ticks := [0.1, 0.3, 1, 3, 10, 30, 100], map(str, ticks))
     axes.axhline(1, color="black", linewidth=0.5)
     axes.set_xticks(range(len(STEPS)), STEPS)
     axes.set_ylabel("speed; LibTorch by hand is 1")

@@ -48,7 +48,11 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   }
   auto& trial = trials()[c10::str(entry.comparison, entry.side, device)];
   const auto without_trial = megabytes("VmRSS:");
+  const auto start = std::chrono::steady_clock::now();
   if (!trial.run) trial = entry.set_up({device, tl::join()});
+  state.counters["set_up_s"] =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const auto peak_of_set_up = megabytes("VmHWM:");
   const tl::Runtime rt({.device = device, .group = tl::alone()});
   std::ofstream("/proc/self/clear_refs") << 5;  // the peak starts anew
   const auto before = megabytes("VmRSS:");
@@ -60,7 +64,10 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   }
   state.counters["result"] = early_result ? *early_result : trial.result();
   state.counters["extra_mb"] = megabytes("VmHWM:") - before;
-  state.counters["whole_mb"] = megabytes("VmHWM:") - without_trial;
+  state.counters["whole_mb"] = std::max(megabytes("VmHWM:"), peak_of_set_up) - without_trial;
+  if (trial.figures) {
+    for (const auto& [name, value] : trial.figures()) state.counters[name] = value;
+  }
   if (!serving) trials().clear();
 }
 

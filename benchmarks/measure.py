@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 PEERS = ["eager", "tuned", "compile", "lightning", "accelerate"]
+JAX = ["jax", "jax_scan"]
 PEERS_SCRIPT = str(Path(__file__).with_name("peers.py"))
 TUNING = {
     "cache": "cache",
@@ -23,8 +24,9 @@ TUNING = {
     "captured": "all",
     "no_autograd": "all",
     "exported": "all",
+    "compiled_levers": "all",
 }
-STEPS = ["tiny", "linreg", "mlp", "cnn", "unet"]
+STEPS = ["tiny", "policy", "critic", "pinn", "linreg", "mlp", "cnn", "unet"]
 
 BURSTS = {
     "tiny": 12,
@@ -156,17 +158,18 @@ class Bench:
         answer: Answer = json.loads(done.stdout)
         return answer
 
-    def peak_megabytes(self, name: str, side: str) -> float:
-        """Of the model and its step, in a process that has run nothing else."""
+    def alone(self, name: str, side: str) -> Answer:
+        """In a process that has run nothing else, as memory and start-up times need."""
         command = [self.binary, "--answer", f"{name}/{side}/{self.device}"]
-        return float(json.loads(subprocess.check_output(command, timeout=300))["whole_mb"])
+        answer: Answer = json.loads(subprocess.check_output(command, timeout=300))
+        return answer
 
     def ask(self, name: str, side: str) -> Answer:
         if side in ("one_process", "two_ranks", "ddp"):
             return self.launch(name, side)
         kind = (
             "python"
-            if side in PEERS
+            if side in PEERS + JAX
             else TUNING.get(side, "none")
             if name in [*STEPS, "gpt2", "limit_flops"]
             else "none"

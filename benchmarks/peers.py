@@ -5,14 +5,16 @@ their losses can be compared.
 """
 
 import functools
+import itertools
 import json
 import logging
+import math
 import os
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -30,13 +32,14 @@ class Workload:
     loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.mse_loss
     lr: float = 1e-3
     sgd: bool = False
+    physics: bool = False
 
     def optimizer(self, fused: bool | None = None) -> torch.optim.Optimizer:
         kind = torch.optim.SGD if self.sgd else torch.optim.Adam
         return kind(self.model.parameters(), lr=self.lr, fused=fused)
 
     def compute(self, model: Callable[..., Any], batch: list[Tensor]) -> Tensor:
-        output = model(*batch[:-1])
+        output = burgers_residual(model, batch[0]) if self.physics else model(*batch[:-1])
         if hasattr(output, "logits"):
             output = output.logits.flatten(0, 1)
         return self.loss(getattr(output, "sample", output), batch[-1])
@@ -63,6 +66,26 @@ def unet() -> Workload:
     for _, weight in sorted(model.named_parameters()):
         nn.init.uniform_(weight, -0.1, 0.1)
     return Workload(model, batch, 1)
+
+
+def regression(activation: type[nn.Module], rows: int, widths: list[int], steps: int) -> Workload:
+    layers = [
+        part for sizes in itertools.pairwise(widths) for part in (activation(), nn.Linear(*sizes))
+    ]
+    batch = [torch.randn(rows, widths[0]), torch.randn(rows, widths[-1])]
+    return Workload(nn.Sequential(*layers[1:]), batch, steps)
+
+
+def burgers_residual(model: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
+    points = given.detach().requires_grad_()
+
+    def slopes_of(values: Tensor) -> Tensor:
+        return torch.autograd.grad(values, points, torch.ones_like(values), create_graph=True)[0]
+
+    u = model(points)
+    slopes = slopes_of(u)
+    u_x = slopes[:, :1]
+    return slopes[:, 1:] + u * u_x - 0.01 / math.pi * slopes_of(u_x)[:, :1]
 
 
 def gpt2() -> Workload:
@@ -92,6 +115,12 @@ def workload(name: str) -> Workload:
         return Workload(
             nn.Sequential(nn.Linear(2, 5), nn.ReLU(), nn.Linear(5, 1)), [x, x.prod(1, True)], 200
         )
+    if name == "policy":
+        return regression(nn.Tanh, 64, [17, 64, 64, 6], 100)
+    if name == "critic":
+        return regression(nn.ReLU, 256, [23, 256, 256, 1], 20)
+    if name == "pinn":
+        return replace(regression(nn.Tanh, 1024, [2, 32, 32, 32, 1], 10), physics=True)
     if name == "linreg":
         x = torch.rand(1_000_000, 2) * 10 - 5
         y = x @ torch.tensor([[2.0], [-3.0]]) + 10 + 2 * torch.randn(1_000_000, 1)
@@ -182,13 +211,21 @@ def prepared(
         torch.distributed.init_process_group("gloo")
         work.batch = [tensor.chunk(2)[torch.distributed.get_rank()] for tensor in work.batch]
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    compute = torch.compile(work.compute, dynamic=False) if side == "compile" else work.compute
+    compute = work.compute
+    if side == "compile":
+        # Its graphs have no second derivatives, so for those only the tracing is left.
+        backend = "eager" if work.physics else "inductor"
+        compute = torch.compile(work.compute, dynamic=False, backend=backend)
     start = {key: value.clone() for key, value in work.model.state_dict().items()}
     return work, lambda: compute(model, work.batch), start
 
 
 def measure(case: str) -> dict[str, float | str]:
     name, side, device = case.split("/")
+    if side.startswith("jax"):
+        from jax_peers import measure_in_jax
+
+        return {"name": case} | measure_in_jax(name, workload, in_scan=side == "jax_scan")
     work, compute, start = prepared(name, side, device)
     work.model.load_state_dict(start)
     steps = work.steps * (10 if device == "cuda" or side == "ddp" else 1)
@@ -239,7 +276,7 @@ def main() -> None:
         torch.distributed.barrier()
         os._exit(0)  # Gloo's threads sometimes abort the process while Python shuts down.
     print(
-        json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate")}),
+        json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate", "jax")}),
         file=answers,
         flush=True,
     )

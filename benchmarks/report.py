@@ -6,11 +6,13 @@ import os
 import platform
 from pathlib import Path
 
-from measure import PEERS, STEPS, Bench, Estimate, export_models
+from measure import JAX, PEERS, STEPS, Bench, Estimate, export_models
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
 DATA = ["mapped", "stream"]
 STREAM_SAMPLES = 10_000
+# Inside scan, XLA runs convolutions many times as slowly as it does by call.
+CONVOLUTIONAL = ["cnn", "unet"]
 GPT2 = ["eager", "tuned", "untuned", "torchloop"]
 GPT2_TOKENS = 4 * 64
 GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates"]
@@ -42,14 +44,29 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.levers:
         return {name: ["plain", *LEVERS] + ["no_autograd"] * (name == "tiny") for name in STEPS}
     if flags.steps is not None:
+        replayed = ["captured"] if flags.device == "cuda" else ["compiled_levers"]
         return {
-            name: ["plain", "torchloop", "captured"] for name in STEPS if flags.steps in ("", name)
+            name: ["plain", "torchloop", "compiled", *replayed]
+            for name in STEPS
+            if flags.steps in ("", name)
         }
     if flags.exported:
         return {"unet": ["torchloop", "exported"], "gpt2": GPT2}
     if flags.peers:
-        return {name: ["plain", "torchloop", *PEERS] for name in STEPS} | {"gpt2": GPT2}
-    plan = {name: ["plain", "torchloop"] for name in STEPS + PARTS + DATA}
+        return {
+            name: [
+                "plain",
+                "torchloop",
+                "compiled",
+                *PEERS,
+                *JAX[: 1 if name in CONVOLUTIONAL else 2],
+            ]
+            for name in STEPS
+        } | {"gpt2": GPT2}
+    plan = {
+        name: ["plain", "torchloop"] + ["compiled"] * (name in STEPS)
+        for name in STEPS + PARTS + DATA
+    }
     for name in STEPS:
         plan[name] = (
             ["untuned"] * (name in ("tiny", "mlp"))
@@ -80,6 +97,9 @@ def print_comparisons(bench: Bench) -> None:
         for pair in [
             ("plain", "torchloop"),
             ("plain", "captured"),
+            ("plain", "compiled"),
+            ("torchloop", "compiled"),
+            ("torchloop", "compiled_levers"),
             ("torchloop", "no_autograd"),
             ("exported", "torchloop"),
             ("tenfold", "once"),
@@ -94,7 +114,16 @@ def print_comparisons(bench: Bench) -> None:
 def print_ratios_to(bench: Bench, ratios: dict[str, tuple[str, str]]) -> None:
     table(
         ["workload", *ratios],
-        [[name, *(str(bench.ratio(name, *pair)) for pair in ratios.values())] for name in STEPS],
+        [
+            [
+                name,
+                *(
+                    str(bench.ratio(name, *pair)) if set(pair) <= bench.sides(name) else ""
+                    for pair in ratios.values()
+                ),
+            ]
+            for name in STEPS
+        ],
     )
 
 
@@ -112,9 +141,25 @@ def print_tokens_a_second(bench: Bench) -> None:
     )
 
 
+def print_cost_of_compiling(bench: Bench) -> None:
+    rows = []
+    for name in bench.turns:
+        compiled, ordinary = (bench.alone(name, side) for side in ("compiled", "fused"))
+        seconds = compiled["set_up_s"] - ordinary["set_up_s"]
+        rows.append(
+            [name, f"{seconds:.2f}", *(f"{side['whole_mb']:.0f}" for side in (compiled, ordinary))]
+        )
+    table(["workload", "first 8 steps, s", "peak MB, compiled", "not compiled"], rows)
+    if "policy" in bench.turns:
+        found = bench.alone("latency", "compiled")
+        print(
+            f"trainer.step on policy takes {found['median_us']:.0f} microseconds in the median, and {found['rare_us']:.0f} at the 99.9th percentile."
+        )
+
+
 def print_exported_memory(bench: Bench) -> None:
     peaks = [
-        [bench.peak_megabytes("unet", side) for side in ("exported", "torchloop")]
+        [bench.alone("unet", side)["whole_mb"] for side in ("exported", "torchloop")]
         for _ in range(bench.rounds)
     ]
     ratio = Estimate.of([exported / port for exported, port in peaks])
@@ -163,7 +208,7 @@ def main() -> None:
         const="",
         choices=["", *STEPS],
         metavar="NAME",
-        help="the steps alone, or one; also captured",
+        help="the steps alone, or one; with what compiling costs",
     )
     kind.add_argument("--data", action="store_true", help="mapped files and streams alone")
     kind.add_argument(
@@ -207,10 +252,12 @@ def main() -> None:
     if flags.exported:
         print_exported_memory(bench)
     elif flags.peers:
-        print_ratios_to(bench, {f"{peer} / torchloop": (peer, "torchloop") for peer in PEERS})
+        print_ratios_to(bench, {f"{peer} / compiled": (peer, "compiled") for peer in PEERS + JAX})
+    elif flags.steps is not None:
+        print_cost_of_compiling(bench)
     elif flags.levers:
         print_ratios_to(bench, {f"plain / {lever}": ("plain", lever) for lever in LEVERS})
-    elif not flags.ranks and not flags.data and flags.steps is None:
+    elif not flags.ranks and not flags.data:
         print_overhead_and_limits(bench)
 
     times = {

@@ -1,8 +1,11 @@
 // A training step on each workload: the loop that a competent LibTorch user writes, and torchloop.
 
 #include <torch/torch.h>
+#include <unistd.h>
 
+#include <numbers>
 #include <torchloop/captured.hpp>
+#include <torchloop/compiled.hpp>
 #include <torchloop/exported.hpp>
 #include <torchloop/torchloop.hpp>
 
@@ -27,6 +30,8 @@ struct Workload {
   bool classifies = false;
   bool sgd = false;
   double lr = 1e-3;
+  /// Whether the loss is of Burgers' residual, and not of the model's output.
+  bool physics = false;
 };
 
 /// Lets a Sequential, whose forward is a template, go where a plain module can.
@@ -51,6 +56,17 @@ struct FromPython : nn::Module {
   std::shared_ptr<tl::Exported> model;
 };
 
+template <class Activation>
+Workload regression(std::int64_t rows, const std::vector<std::int64_t>& widths) {
+  nn::Sequential layers;
+  for (std::size_t i = 1; i < widths.size(); ++i) {
+    if (i > 1) layers->push_back(Activation());
+    layers->push_back(nn::Linear(widths[i - 1], widths[i]));
+  }
+  const auto x = torch::randn({rows, widths.front()});
+  return {nn::AnyModule(Layers(layers)), {x, torch::randn({rows, widths.back()})}};
+}
+
 Workload workload(const std::string& name, const Setting& setting) {
   torch::manual_seed(0);
   const auto rows = [&](std::int64_t count) { return setting.small ? 2 : count; };
@@ -59,6 +75,13 @@ Workload workload(const std::string& name, const Setting& setting) {
     const auto x = torch::randn({32, 2});
     made = {nn::AnyModule(Layers(nn::Sequential{nn::Linear(2, 5), nn::ReLU(), nn::Linear(5, 1)})),
             {x, x.prod(1, true)}};
+  } else if (name == "policy") {
+    made = regression<nn::Tanh>(64, {17, 64, 64, 6});
+  } else if (name == "critic") {
+    made = regression<nn::ReLU>(rows(256), {23, 256, 256, 1});
+  } else if (name == "pinn") {
+    made = regression<nn::Tanh>(rows(1024), {2, 32, 32, 32, 1});
+    made.physics = true;
   } else if (name == "linreg") {
     const auto [x, y] = example::noisy_plane(rows(1'000'000));
     made = {.model = nn::AnyModule(example::plane_model()), .batch = {x, y}, .lr = 0.01};
@@ -95,16 +118,30 @@ Workload workload(const std::string& name, const Setting& setting) {
   return made;
 }
 
+/// u_t + u u_x - 0.01 / pi u_xx, at points (x, t).
+Tensor burgers_residual(Layers& net, const Tensor& given) {
+  const auto points = given.detach().requires_grad_();
+  const auto slopes_of = [&](const Tensor& values) {
+    return torch::autograd::grad({values}, {points}, {torch::ones_like(values)}, true,
+                                 /*create_graph=*/true)[0];
+  };
+  const auto u = net.forward(points), slopes = slopes_of(u), u_x = slopes.slice(1, 0, 1);
+  return slopes.slice(1, 1, 2) + u * u_x - 0.01 / std::numbers::pi * slopes_of(u_x).slice(1, 0, 1);
+}
+
 /// Calls the model on a batch, the same way on both sides.
 struct Net : nn::Module {
-  explicit Net(const nn::AnyModule& any) : module(register_module("module", any.ptr())) {}
+  explicit Net(const Workload& work)
+      : module(register_module("module", work.model.ptr())), physics(work.physics) {}
   Tensor forward(const Tensor& x, const Tensor& second) const {
+    if (physics) return burgers_residual(*module->as<Layers>(), x);
     if (auto* layers = module->as<Layers>()) return layers->forward(x);
     if (auto* linear = module->as<nn::Linear>()) return linear->forward(x);
     if (auto* exported = module->as<FromPython>()) return exported->forward(x, second);
     return module->as<example::UNet>()->forward(x, second);
   }
   std::shared_ptr<nn::Module> module;
+  bool physics;
 };
 
 std::shared_ptr<torch::optim::Optimizer> stock_optimizer(const Workload& work,
@@ -119,7 +156,7 @@ Tensor stock_loss(bool classifies, const Tensor& output, const Tensor& target) {
 
 Trial plain(const std::string& name, const Setting& setting) {
   const auto work = workload(name, setting);
-  const auto net = std::make_shared<Net>(work.model);
+  const auto net = std::make_shared<Net>(work);
   net->to(setting.device);
   const auto optimizer = stock_optimizer(work, net->parameters());
   const auto last = std::make_shared<Tensor>();
@@ -168,7 +205,19 @@ struct Levers {
   bool fused = true;
   bool channels_last = true;
   bool captured = false;
+  bool compiled = false;
 };
+
+/// Takes a compiled step past its first recordings, which are not timed for `torch.compile` and JAX
+/// either, and puts the run back to its start. The later recordings are timed.
+void compile_ahead(const tl::Runtime& rt, tl::Trainer<Tensors>& trainer, const Tensors& batch) {
+  const auto start =
+      std::filesystem::temp_directory_path() / c10::str("torchloop-benchmark-", getpid());
+  rt.save(start);
+  for (int i = 0; i < 8; ++i) trainer.step(batch);
+  rt.load(start);
+  std::filesystem::remove(start);
+}
 
 Trial ours(const std::string& name, const Setting& setting, Levers levers) {
   auto work = workload(name, setting);
@@ -176,7 +225,7 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
   for (auto& tensor : work.batch) {
     tensor = tensor.chunk(rt.size())[static_cast<std::size_t>(rt.rank())];
   }
-  const auto net = rt.model("net", Net(work.model),
+  const auto net = rt.model("net", Net(work),
                             {.channels_last = levers.channels_last && work.batch[0].dim() == 4});
   const auto opt = !levers.fused ? rt.optimizer("opt", stock_optimizer(work, net->parameters()))
                    : work.sgd    ? rt.optimizer<tl::SGD>("opt", net, {.lr = work.lr})
@@ -189,9 +238,11 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
     context.minimize(opt, loss);
     context.mean("loss", loss);
   };
-  const auto trainer = levers.captured
-                           ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
-                           : std::make_shared<tl::Trainer<Tensors>>(rt, step);
+  const auto trainer =
+      levers.compiled   ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::compiled(step))
+      : levers.captured ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
+                        : std::make_shared<tl::Trainer<Tensors>>(rt, step);
+  if (levers.compiled) compile_ahead(rt, *trainer, work.batch);
   const auto history = std::make_shared<tl::History>();
   return {[=, batch = work.batch](std::int64_t steps) {
             // The last step is an epoch of its own, so that its loss can be compared.
@@ -201,12 +252,42 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
           [=] { return history->last("train/loss"); }};
 }
 
+/// Each call of `trainer.step` on `policy` by itself, as a control loop makes them.
+Trial latency(const Setting& setting) {
+  const auto work = workload("policy", setting);
+  const tl::Runtime rt({.device = setting.device});
+  const auto net = rt.model("net", *work.model.ptr<Layers>());
+  const auto trainer = std::make_shared<tl::Trainer<>>(
+      rt, tl::compiled(tl::supervised(net, rt.optimizer<tl::Adam>("opt", net), tl::mse)));
+  const auto times = std::make_shared<std::vector<double>>();
+  const auto timed_step = [=, batch = tl::Batch{work.batch[0], work.batch[1]}] {
+    const auto start = std::chrono::steady_clock::now();
+    trainer->step(batch);
+    times->push_back(
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+            .count());
+  };
+  auto trial = repeating(timed_step, [=] { return static_cast<double>(times->size()); });
+  trial.figures = [=]() -> std::map<std::string, double> {
+    std::ranges::sort(*times);
+    return {{"median_us", (*times)[times->size() / 2]},
+            {"rare_us", (*times)[times->size() * 999 / 1000]}};
+  };
+  return trial;
+}
+
 }  // namespace
 
 std::vector<Case> step_cases() {
   std::vector<Case> cases;
-  for (const auto& entry : std::vector<std::pair<std::string, std::int64_t>>{
-           {"tiny", 200}, {"linreg", 8}, {"mlp", 4}, {"cnn", 2}, {"unet", 1}}) {
+  for (const auto& entry : std::vector<std::pair<std::string, std::int64_t>>{{"tiny", 200},
+                                                                             {"policy", 100},
+                                                                             {"critic", 20},
+                                                                             {"pinn", 10},
+                                                                             {"linreg", 8},
+                                                                             {"mlp", 4},
+                                                                             {"cnn", 2},
+                                                                             {"unet", 1}}) {
     const auto& [name, steps] = entry;
     const auto add = [&](const char* side, Levers levers, Tuning tuning) {
       cases.push_back({entry.first, side, entry.second,
@@ -222,7 +303,10 @@ std::vector<Case> step_cases() {
     add("channels_last", {}, Tuning::cache);
     add("torchloop", {}, Tuning::all);
     add("captured", {.captured = true}, Tuning::all);
+    add("compiled", {.channels_last = false, .compiled = true}, Tuning::none);
+    add("compiled_levers", {.compiled = true}, Tuning::all);
   }
+  cases.push_back({"latency", "compiled", 4000, latency});
   cases.push_back({"tiny", "no_autograd", 200, tiny_without_autograd, Tuning::all});
   return cases;
 }
