@@ -10,8 +10,7 @@ namespace testing {
 /// decides all, so two of one seed are equal.
 class RandomNet : public nn::Module {
  public:
-  RandomNet(std::uint64_t seed, torch::Dtype dtype) : seed_(seed), dtype_(dtype) {
-    dice_.seed(seed);
+  RandomNet(std::uint64_t seed, torch::Dtype dtype) : seed_(seed), dtype_(dtype), dice_(seed) {
     rows = one_of({1, 3, 16, 37, 64, 130, 1100, 9001});
     columns = width();
     torch::manual_seed(seed);

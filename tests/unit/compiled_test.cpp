@@ -27,7 +27,8 @@ struct Busy {
       totals.add(loss, context.samples());
       last = scores.detach();
     };
-    trainer.emplace(rt, compiles ? StepFunction(simulated::compiled(step)) : step);
+    trainer = std::make_unique<tl::Trainer<>>(
+        rt, compiles ? StepFunction(simulated::compiled(step)) : step);
   }
 
   static nn::Sequential layers() {
@@ -53,7 +54,7 @@ struct Busy {
                                                             torch::optim::RMSpropOptions(0.01));
   tl::Accumulator<2> totals;
   Tensor last;
-  std::optional<tl::Trainer<>> trainer;
+  std::unique_ptr<tl::Trainer<>> trainer;
 };
 
 TEST_CASE("a compiled step trains as the ordinary one does", "[device]") {
@@ -238,6 +239,40 @@ TEST_CASE("no checkpoint is written after a step has changed unseen") {
   CHECK(one.value() == -12);
   CHECK(std::ranges::count_if(
             folder.names(), [](const auto& name) { return name.starts_with("checkpoint"); }) == 1);
+}
+
+TEST_CASE("no fit returns after a step has changed unseen, and looking leaves the step's results") {
+  const OneWeight one;
+  double factor = 1;
+  Tensor kept;
+  tl::Trainer trainer(one.rt, tl::compiled([&](tl::Step& step, const tl::Batch& batch) {
+                        kept = batch.input * factor;
+                        step.minimize(one.opt, one.weight * factor);
+                      }));
+  Batches batches(12, filled(1, 1));
+  batches.back() = filled(1, 7);
+  for (int fit = 0; fit < 2; ++fit) {
+    trainer.fit(batches);
+    CHECK(kept.item<double>() == 7);
+  }
+  factor = 2;
+  CHECK_FAILS(trainer.fit(batches), "does not do the same each time");
+}
+
+TEST_CASE("LibTorch's own self-attention compiles") {
+  const auto train = [](bool compiles) {
+    const tl::Runtime rt({.device = "cpu", .seed = 0});
+    const auto net = rt.model(
+        "net",
+        nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(8, 2).dim_feedforward(16)));
+    const auto step = tl::supervised(net, rt.optimizer<tl::SGD>("opt", net, {.lr = 0.1}), tl::mse);
+    tl::Trainer(rt, compiles ? StepFunction(tl::compiled(step)) : step)
+        .fit(Batches(10, {torch::randn({5, 3, 8}), torch::randn({5, 3, 8})}));
+    return weights(*net);
+  };
+  const Warnings warnings;
+  CHECK(distance(train(true), train(false)) < 1e-5);
+  CHECK(warnings.text().empty());
 }
 
 TEST_CASE("a compiled step keeps a bounded number of plans, and each shape's result") {

@@ -118,11 +118,16 @@ class StepCompiler {
     if (!shapes_.empty() && shapes_.front().plan) shapes_.front().plan->rest();
   }
 
+  /// For a recording, which needs the ordinary step's memory.
+  void make_room() {
+    rest();
+    workspace_.reset();
+  }
+
   /// Records the step again. Returns false where that has also been the batch's one real run.
   bool check(Shape& shape, const StepState& state, const Tensors& batch, const StepBody& body) {
     auto forget = c10::make_scope_exit([&] { shapes_.clear(); });
-    rest();
-    workspace_.reset();
+    make_room();
     auto recording = std::make_unique<StepRecording>(state, batch, body, /*only_looks=*/false);
     if (!recording->obstacle.empty() && !has_unchecked_runs_) {
       give_up(state, recording->obstacle);
@@ -148,7 +153,7 @@ class StepCompiler {
         shape.runs + (shape.runs < checks_in_a_row
                           ? 0
                           : std::min(4 * shape.runs, longest_gap - 1 - shape.runs % 7));
-    prepare_check_before_save(state, batch, body);
+    prepare_late_check(state, batch, body);
 
     forget.release();
     return true;
@@ -178,7 +183,7 @@ class StepCompiler {
 
   void give_up(const StepState& state, const std::string& reason) {
     runs_as_usual_ = true;
-    before_save_.reset();
+    late_check_.reset();
     state.runtime->replica->warnings.give("compiled: the step runs as usual, because " + reason);
   }
 
@@ -191,41 +196,43 @@ class StepCompiler {
             "Give the step all else in its batch, or do not compile it");
   }
 
-  void prepare_check_before_save(const StepState& state, Tensors batch, StepBody body) {
+  void prepare_late_check(const StepState& state, Tensors batch, StepBody body) {
     for (auto& tensor : batch) {
       if (tensor.defined() && !tensor.storage().resizable())
         tensor = on_own_storage(tensor, /*copies=*/true);  // its memory is only lent
     }
-    auto& checks = state.runtime->checks_before_save;
-    before_save_ = std::make_shared<std::function<void()>>(
-        [this, state, batch, body] { check_before_save(state, batch, body); });
+    auto& checks = state.runtime->step_checks;
+    late_check_ = std::make_shared<std::function<void()>>(
+        [this, state, batch, body] { late_check(state, batch, body); });
     std::erase_if(checks, [](const auto& check) { return check.expired(); });
-    checks.push_back(before_save_);
+    checks.push_back(late_check_);
   }
 
-  /// On the batch of the latest recording, with no effect.
-  void check_before_save(const StepState& state, const Tensors& batch, const StepBody& body) {
+  /// For `RuntimeState::check_steps`: on the batch of the latest recording, with no effect.
+  void late_check(const StepState& state, const Tensors& batch, const StepBody& body) {
     auto& runtime = *state.runtime;
     if (last_is_checked_ || runtime.running_step || !fingerprint_.matches(runtime)) return;
     const auto shape = std::ranges::find(shapes_, key_of(state, batch), &Shape::key);
     if (shape == shapes_.end() || !shape->recording) return;
     for (const auto& updater : runtime.optimizers) updater->give_back_gradients();
-    rest();
-    workspace_.reset();
+    make_room();
     const torch::AutoGradMode with_gradients(true);
     const CurrentDevice current(runtime.replica->device);
     const auto scope = autocast_unless_fp32(runtime.replica->device, runtime.replica->precision);
-    require_same(shape->recording.get(), StepRecording(state, batch, body, /*only_looks=*/true));
+    StepRecording look(state, batch, body, /*only_looks=*/true);
+    require_same(shape->recording.get(), look);
     last_is_checked_ = true;
-    // The step has just left other tensors in the program's variables.
-    shape->next_check = shape->runs;
+    // The step may have left other tensors in the program's variables. They get the last step's
+    // values, and the next step a plan that refills them.
+    look.take_results_of(*shape->recording);
+    if (look.drop_results()) shape->next_check = shape->runs;
   }
 
   Replayer on_accelerator_;
   StepFingerprint fingerprint_;
   std::list<Shape> shapes_;
   torch::Tensor workspace_;
-  std::shared_ptr<std::function<void()>> before_save_;
+  std::shared_ptr<std::function<void()>> late_check_;
   bool runs_as_usual_ = false, depends_on_rows_ = false;
   bool has_unchecked_runs_ = false, last_is_checked_ = true;
 };

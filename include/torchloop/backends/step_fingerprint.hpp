@@ -29,7 +29,8 @@ class StepFingerprint {
     std::size_t next = 0;
     bool same = true;
     visit(runtime, [&](std::int64_t number) {
-      same = same && next < numbers_.size() && numbers_[next++] == number;
+      same = same && next < numbers_.size() && numbers_[next] == number;
+      ++next;
     });
     return same;
   }

@@ -46,6 +46,16 @@ struct StepRecording {
     play_tape(state, tape, /*lends=*/obstacle.empty());
   }
 
+  /// `other` is a recording of the same operations.
+  void take_results_of(const StepRecording& other) const {
+    for (std::size_t i = 0; i < std::min(trace.buffers.size(), other.trace.buffers.size()); ++i) {
+      const auto &to = trace.buffers[i], &from = other.trace.buffers[i];
+      if (to.kind == Buffer::Kind::made && to.storage && from.storage && to.bytes == from.bytes &&
+          !other.gradients.contains(i))
+        bytes_in(to.storage).copy_(bytes_in(from.storage));
+    }
+  }
+
   /// Keeps only what a later recording is compared with. Returns whether the program holds a
   /// result.
   bool drop_results() {

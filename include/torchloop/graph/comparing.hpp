@@ -28,7 +28,10 @@ inline std::string difference(const Trace& before, const Trace& now) {
                : first.kind != Buffer::Kind::external || first.storage.is_alias_of(second.storage));
       if (!same) other = view.buffer;
     });
-    if (other) return text_of("it runs\n  ", now.lines[i], "\nwith another tensor as %", *other);
+    if (other)
+      return text_of(
+          "it runs\n  ", now.lines[i], "\nwith another tensor as %", *other,
+          ": one that was assigned anew, or filled with other values from outside LibTorch");
   }
   return {};
 }

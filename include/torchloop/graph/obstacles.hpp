@@ -15,6 +15,11 @@ inline bool is_mask(const c10::IValue& index) {
 inline std::string obstacle_in(const c10::OperatorHandle& op,
                                c10::ArrayRef<c10::IValue> arguments) {
   const auto& schema = op.schema();
+  // LibTorch's attention asks this only to see whether it was given one tensor twice.
+  if (schema.name() == "aten::equal") {
+    const auto &a = arguments[0].toTensor(), &b = arguments[1].toTensor();
+    if (a.is_same(b) || a.sizes() != b.sizes()) return {};
+  }
   if (op.hasTag(at::Tag::data_dependent_output)) {
     const bool is_item = schema.name() == "aten::_local_scalar_dense";
     return (is_item ? "item (" + schema.name() + ')' : schema.name()) +

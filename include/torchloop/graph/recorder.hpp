@@ -104,6 +104,8 @@ class Recorder {
 
   void before(const c10::OperatorHandle& op, const std::vector<c10::IValue>& arguments) {
     obstacle_ = obstacle_in(op, arguments);
+    // The read may be inside one of LibTorch's own functions, so say where it is.
+    if (!obstacle_.empty() && !trace_.lines.empty()) obstacle_ += ", after " + trace_.lines.back();
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       if (arguments[i].isGenerator()) keep_state(arguments[i].toGenerator());
       for_each_tensor_in(arguments[i], [&](const torch::Tensor& tensor) {

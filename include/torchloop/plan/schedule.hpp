@@ -71,6 +71,7 @@ class Schedule {
 
   std::vector<Stage> without_unused(std::vector<Stage> all) const {
     std::vector<bool> needed;
+    needed.reserve(trace_.buffers.size());
     for (const auto& buffer : trace_.buffers) needed.push_back(static_cast<bool>(buffer.storage));
     std::vector<Stage> kept;
     for (auto piece = all.rbegin(); piece != all.rend(); ++piece) {

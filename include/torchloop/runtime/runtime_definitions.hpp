@@ -177,13 +177,7 @@ TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path,
                                     const SaveOptions& options) const {
   const auto& collectives = detail::outside_step(*state_, "save");
   state_->replica->warnings.read_conditions();
-  if (!state_->checks_before_save.empty()) {
-    collectives.on_all([&] {
-      for (const auto& entry : state_->checks_before_save) {
-        if (const auto check = entry.lock()) (*check)();
-      }
-    });
-  }
+  state_->check_steps();
   auto snapshot = detail::snapshot_of(*state_);
   collectives.on_rank_zero([&] {
     detail::show_other_weights(snapshot, *state_->replica, options.weights);

@@ -136,6 +136,15 @@ struct RuntimeState {
     if (!changes.watching()) changes.start_watching();
   }
 
+  /// Before a result leaves the run, in a checkpoint or at the end of a fit. All processes call it.
+  void check_steps() const {
+    collectives().on_all([&] {
+      for (const auto& entry : step_checks) {
+        if (const auto check = entry.lock()) (*check)();
+      }
+    });
+  }
+
   void discard_pending() const {
     for (const auto& optimizer : optimizers) optimizer->discard();
   }
@@ -158,7 +167,7 @@ struct RuntimeState {
   std::optional<RunningStep> running_step{};
   Feeds feeds{};
   /// Those of compiled steps, which throw where the run has gone wrong.
-  std::vector<std::weak_ptr<std::function<void()>>> checks_before_save{};
+  std::vector<std::weak_ptr<std::function<void()>>> step_checks{};
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -151,6 +151,7 @@ class Fit {
       close(/*unfinished=*/fit_.interrupted);
       return trainer_->history;
     }
+    trainer_->runtime_state().check_steps();
     // The save comes first, since a run that goes on must not see what follows.
     trainer_->remember_training_data();
     fit_.requests.save = true;
