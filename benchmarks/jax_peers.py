@@ -148,7 +148,7 @@ def prepared(name: str, workload: Callable[[str], Any]) -> tuple[Any, ...]:
 def measure_in_jax(name: str, workload: Callable[[str], Any], in_scan: bool) -> dict[str, float]:
     steps, start, batch, step, scan = prepared(name, workload)
 
-    def run(state: Any, count: int) -> tuple[Any, Array]:
+    def run(state: Any, count: int) -> Any:
         for _ in range(1 if in_scan else count):
             state, loss = scan(state, batch, count) if in_scan else step(state, batch)
         return jax.block_until_ready((state, loss))

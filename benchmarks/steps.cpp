@@ -208,15 +208,19 @@ struct Levers {
   bool compiled = false;
 };
 
-/// Takes a compiled step past its first recordings, which are not timed for `torch.compile` and JAX
-/// either, and puts the run back to its start. The later recordings are timed.
-void compile_ahead(const tl::Runtime& rt, tl::Trainer<Tensors>& trainer, const Tensors& batch) {
+/// A stretch of one long fit, since each fit's end has a recording. The first 8 recordings are not
+/// timed, as compiling is not for `torch.compile` and JAX. The later ones are.
+Trial compiled_trial(const tl::Runtime& rt, const std::function<void(tl::Step&, Tensors)>& step,
+                     const std::shared_ptr<Tensor>& last_loss, const Tensors& batch) {
+  const auto trainer = std::make_shared<tl::Trainer<Tensors>>(rt, tl::compiled(step));
   const auto start =
       std::filesystem::temp_directory_path() / c10::str("torchloop-benchmark-", getpid());
   rt.save(start);
-  for (int i = 0; i < 8; ++i) trainer.step(batch);
+  for (int i = 0; i < 8; ++i) trainer->step(batch);
   rt.load(start);
   std::filesystem::remove(start);
+  trainer->begin(/*epoch_steps=*/1'000'000'000, {});
+  return repeating([=] { trainer->step(batch); }, [=] { return last_loss->item<double>(); });
 }
 
 Trial ours(const std::string& name, const Setting& setting, Levers levers) {
@@ -230,6 +234,7 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
   const auto opt = !levers.fused ? rt.optimizer("opt", stock_optimizer(work, net->parameters()))
                    : work.sgd    ? rt.optimizer<tl::SGD>("opt", net, {.lr = work.lr})
                                  : rt.optimizer<tl::Adam>("opt", net, {.lr = work.lr});
+  const auto last = std::make_shared<Tensor>();
   const auto step = [=, classifies = work.classifies](tl::Step& context, const Tensors& batch) {
     const auto output = net(batch[0], batch[1]);
     const auto loss = !levers.fused ? stock_loss(classifies, output, batch.back())
@@ -237,12 +242,12 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
                                     : tl::mse(output, batch.back());
     context.minimize(opt, loss);
     context.mean("loss", loss);
+    if (levers.compiled) *last = loss.detach();
   };
-  const auto trainer =
-      levers.compiled   ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::compiled(step))
-      : levers.captured ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
-                        : std::make_shared<tl::Trainer<Tensors>>(rt, step);
-  if (levers.compiled) compile_ahead(rt, *trainer, work.batch);
+  if (levers.compiled) return compiled_trial(rt, step, last, work.batch);
+  const auto trainer = levers.captured
+                           ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
+                           : std::make_shared<tl::Trainer<Tensors>>(rt, step);
   const auto history = std::make_shared<tl::History>();
   return {[=, batch = work.batch](std::int64_t steps) {
             // The last step is an epoch of its own, so that its loss can be compared.
