@@ -14,10 +14,12 @@ DATA = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch
 
 
 # These need PyTorch's wheel, of 6 GB. So does timm, through the torchvision that pip has.
+# The fine-tuning of distilgpt2 is here for the 700 MB that it takes.
 ON_THE_WHEEL = {
     "test_fetch_content_with_the_libtorch_in_pytorchs_wheel",
     "test_the_resnet_gives_timms_logits_and_fine_tunes",
     "test_timms_efficientnet_trains_as_in_python",
+    "test_from_python_tunes_an_adapter_that_peft_loads",
     "test_an_example_keeps_its_flags_and_json_keys[finetune]",
 }
 
