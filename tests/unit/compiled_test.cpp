@@ -256,6 +256,7 @@ TEST_CASE("no fit returns after a step has changed unseen, and looking leaves th
     CHECK(kept.item<double>() == 7);
   }
   factor = 2;
+  batches.push_back(filled(2, 1));  // whose first recording has nothing to differ from
   CHECK_FAILS(trainer.fit(batches), "does not do the same each time");
 }
 

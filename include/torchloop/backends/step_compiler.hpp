@@ -38,9 +38,8 @@ class StepCompiler {
     if (runs_as_usual_) return run_as_usual(state, batch, make_body());
 
     auto& shape = shape_of(state, batch);
-    last_is_checked_ = shape.runs++ == shape.next_check;
-    if (last_is_checked_ && !check(shape, state, batch, make_body())) return;
-    has_unchecked_runs_ = has_unchecked_runs_ || !last_is_checked_;
+    if (shape.runs++ != shape.next_check) has_unchecked_runs_ = owes_check_ = true;
+    else if (!check(shape, state, batch, make_body())) return;
     if (!on_cpu) return on_accelerator_.run(step, batch, make_body());
     shape.plan->run(batch, workspace_);
     shape.recording->play(state);
@@ -153,7 +152,9 @@ class StepCompiler {
         shape.runs + (shape.runs < checks_in_a_row
                           ? 0
                           : std::min(4 * shape.runs, longest_gap - 1 - shape.runs % 7));
-    prepare_late_check(state, batch, body);
+    // Only a shape that is past its first recordings runs unchecked, and so can show a change.
+    if (shape.runs > checks_in_a_row) owes_check_ = false;
+    if (shape.runs >= checks_in_a_row) prepare_late_check(state, batch, body);
 
     forget.release();
     return true;
@@ -208,10 +209,10 @@ class StepCompiler {
     checks.push_back(late_check_);
   }
 
-  /// For `RuntimeState::check_steps`: on the batch of the latest recording, with no effect.
+  /// For `RuntimeState::check_steps`: on the batch of an earlier recording, with no effect.
   void late_check(const StepState& state, const Tensors& batch, const StepBody& body) {
     auto& runtime = *state.runtime;
-    if (last_is_checked_ || runtime.running_step || !fingerprint_.matches(runtime)) return;
+    if (!owes_check_ || runtime.running_step || !fingerprint_.matches(runtime)) return;
     const auto shape = std::ranges::find(shapes_, key_of(state, batch), &Shape::key);
     if (shape == shapes_.end() || !shape->recording) return;
     for (const auto& updater : runtime.optimizers) updater->give_back_gradients();
@@ -221,7 +222,7 @@ class StepCompiler {
     const auto scope = autocast_unless_fp32(runtime.replica->device, runtime.replica->precision);
     StepRecording look(state, batch, body, /*only_looks=*/true);
     require_same(shape->recording.get(), look);
-    last_is_checked_ = true;
+    owes_check_ = false;
     // The step may have left other tensors in the program's variables. They get the last step's
     // values, and the next step a plan that refills them.
     look.take_results_of(*shape->recording);
@@ -234,7 +235,8 @@ class StepCompiler {
   torch::Tensor workspace_;
   std::shared_ptr<std::function<void()>> late_check_;
   bool runs_as_usual_ = false, depends_on_rows_ = false;
-  bool has_unchecked_runs_ = false, last_is_checked_ = true;
+  /// Whether a plan has run without a recording: ever, and since the last comparison.
+  bool has_unchecked_runs_ = false, owes_check_ = false;
 };
 
 }}}  // namespace torchloop::v1::detail
