@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <torchloop/core/state.hpp>
 #include <torchloop/io/crc.hpp>
 #include <torchloop/io/files.hpp>
 #include <torchloop/io/stored.hpp>
