@@ -58,6 +58,7 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
                 "plain",
                 "torchloop",
                 "compiled",
+                "compiled_levers",
                 *PEERS,
                 *JAX[: 1 if name in CONVOLUTIONAL else 2],
             ]
