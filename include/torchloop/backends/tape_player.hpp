@@ -23,7 +23,7 @@ inline void write_tape(StepState state, Tape& tape, const Tensors& batch, const 
 inline Number as_in_step(const Number& number) {
   if (number.on_host() || !number.tensor().is_cpu()) return number;
   const auto& tensor = number.tensor();
-  return tensor.scalar_type() == at::kFloat ? *tensor.const_data_ptr<float>()
+  return tensor.scalar_type() == at::kFloat ? *static_cast<const float*>(tensor.const_data_ptr())
                                             : tensor.item<double>();
 }
 

@@ -58,7 +58,8 @@ inline torch::Tensor weighted_order(const torch::Tensor& given, std::int64_t siz
   const auto largest = weights.max().item<double>();
   require(largest > 0, "Loader: all weights are 0");
   const auto sums = (weights / largest).cumsum(0);
-  const std::span ends(sums.const_data_ptr<double>(), static_cast<std::size_t>(size));
+  const std::span ends(static_cast<const double*>(sums.const_data_ptr()),
+                       static_cast<std::size_t>(size));
   auto order = at::empty({size}, torch::kLong);
   std::mt19937_64 random(seed);
   for (auto& index : std::span(order.data_ptr<std::int64_t>(), ends.size())) {
