@@ -132,7 +132,10 @@ def efficientnet():
     import timm
 
     model = timm.create_model("test_efficientnet", num_classes=5, drop_rate=0.1, drop_path_rate=0.2)
-    return image_model(model, "x", 64)
+    # In double: timm needs another build of PyTorch than the driver's, and its many norms magnify
+    # what their kernels round differently.
+    inputs = lambda b, _: {"x": torch.randn(b, 3, 64, 64).double()}  # noqa: E731
+    return Architecture(model.double(), inputs, {"x": (0,)})
 
 
 def unet():
