@@ -23,6 +23,8 @@ def draw(bench: Bench, path: Path) -> None:
     figure, axes = plt.subplots(figsize=(11, 3.6), layout="constrained")
     for place, (side, (label, colour)) in enumerate(BARS.items()):
         names = [name for name in STEPS if side in bench.sides(name)]
+        if not names:
+            continue
         speeds = [bench.ratio(name, "plain", side) for name in names]
         axes.bar(
             [STEPS.index(name) + (place - 4.5) * 0.085 for name in names],

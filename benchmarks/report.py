@@ -219,6 +219,13 @@ def main() -> None:
     kind.add_argument(
         "--ranks", action="store_true", help="two processes against one, and against DDP"
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=PEERS + JAX,
+        metavar="PEER",
+        help="with --peers, leave the others out",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
         "--rounds",
@@ -233,12 +240,16 @@ def main() -> None:
     if flags.chart and not flags.peers:
         parser.error("--chart needs --peers")
 
-    if flags.peers or flags.exported:
+    if (flags.peers and not flags.only) or flags.exported:
         export_models()
     bench = Bench(flags.binary, flags.device, flags.rounds or (6 if flags.peers else 9))
     if flags.device == "cuda" and not bench.server("none").about["cuda"]:
         parser.error("there is no GPU here")
-    bench.run(plan_for(flags))
+    plan = plan_for(flags)
+    if flags.peers and flags.only:
+        left_out = set(PEERS + JAX) - set(flags.only)
+        plan = {name: [side for side in plan[name] if side not in left_out] for name in STEPS}
+    bench.run(plan)
     print(
         f"{machine(bench)}.\nMedians of {bench.rounds} alternating rounds, with half their 95% interval.\n"
     )
