@@ -65,5 +65,6 @@ void set_fused_kernels(bool present);
 /// numbers, and the host cannot wait for the device or upload meanwhile. A replay throws if memory
 /// that it uses has been freed.
 std::shared_ptr<torchloop::detail::Capturer> find_capturer(c10::Device device);
+bool is_capturing();
 
 }  // namespace simulated

@@ -91,6 +91,8 @@ class Capturer final : public torchloop::detail::Capturer {
 
 }  // namespace
 
+bool is_capturing() { return hardware::machine().capturing != nullptr; }
+
 std::shared_ptr<torchloop::detail::Capturer> find_capturer(c10::Device on) {
   return on.type() == hardware::type ? std::make_shared<Capturer>(on) : nullptr;
 }

@@ -225,6 +225,20 @@ TEST_CASE("a step that does not do the same each time fails, and names the opera
   }
 }
 
+TEST_CASE("a step whose graph gives another result runs as usual") {
+  needs_simulated();
+  const Warnings warnings;
+  const simulated::Counting counted;
+  const OneWeight one({.device = accelerator()});
+  tl::Trainer trainer(one.rt, simulated::compiled([&](tl::Step& step, const tl::Batch&) {
+                        step.minimize(one.opt, one.weight * (simulated::is_capturing() ? 2 : 1));
+                      }));
+  trainer.fit(Batches(12, filled(1, 1)));
+  CHECK(one.value() == -12);
+  CHECK(counted->captures > 0);
+  CHECK_THAT(warnings.text(), ContainsSubstring("a replay of it gives another result"));
+}
+
 TEST_CASE("no checkpoint is written after a step has changed unseen") {
   const Folder folder;
   const OneWeight one({.device = each_device()});

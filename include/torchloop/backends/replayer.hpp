@@ -22,21 +22,25 @@ namespace torchloop { inline namespace v1 { namespace detail {
 class Replayer {
  public:
   using Body = StepBody;
+  /// Decides whether a new graph is kept. `try_out` captures it and replays it once, and the
+  /// effects of that are the judge's to take back.
+  using Judge = std::function<bool(c10::function_ref<const Tape&()> try_out)>;
 
   static constexpr int warm_ups = 3;
   static constexpr std::size_t most_graphs = 8;
 
   explicit Replayer(FindCapturer find) : find_(std::move(find)) {}
 
-  /// Runs `body` on a batch's tensors, or does the same by a replay.
-  void run(Step& step, const Tensors& batch, const Body& body) {
+  /// Runs `body` on a batch's tensors, or does the same by a replay. It does nothing with a batch
+  /// whose new graph `judge` rejects.
+  void run(Step& step, const Tensors& batch, const Body& body, const Judge& judge = {}) {
     const auto& state = Access::state(step);
     if (find_) capturer_ = std::exchange(find_, nullptr)(state.runtime->replica->device);
     for (const auto& updater : state.runtime->optimizers) {
       if (capturer_ && !updater->capturer) updater->capturer = capturer_->another();
     }
     try {
-      if (capturer_ && state.training && state.samples > 0) train(step, batch, body);
+      if (capturer_ && state.training && state.samples > 0) train(step, batch, body, judge);
       else body(step, batch);
     } catch (...) {
       // A capture that failed has taken the workspace along, and a step that ran out of memory can
@@ -64,7 +68,7 @@ class Replayer {
     std::unique_ptr<DeviceGraph> graph;
   };
 
-  void train(Step& step, const Tensors& batch, const Body& body) {
+  void train(Step& step, const Tensors& batch, const Body& body, const Judge& judge) {
     const auto& state = Access::state(step);
     if (is_outdated(*state.runtime)) {
       start_over();
@@ -76,7 +80,14 @@ class Replayer {
     if (const auto found = recordings_.find(shapes); found != recordings_.end()) {
       replay(step, found->second, batch);
     } else if (has_room && sightings_of(shapes)++ >= warm_ups) {
-      replay(step, record(state, shapes, batch, body), batch);
+      const auto try_out = [&]() -> const Tape& {
+        const auto& recording = record(state, shapes, batch, body);
+        recording.graph->replay();
+        return recording.tape;
+      };
+      if (!judge) replay(step, record(state, shapes, batch, body), batch);
+      else if (judge(try_out)) replay(step, recordings_.at(shapes), batch);
+      else start_over();
     } else {
       // A real step, so warming up changes no result. Through a tape, its gradients land where a
       // replay's do, and the update's graph serves both.

@@ -40,7 +40,7 @@ class StepCompiler {
     auto& shape = shape_of(state, batch);
     if (shape.runs++ != shape.next_check) has_unchecked_runs_ = owes_check_ = true;
     else if (!check(shape, state, batch, make_body())) return;
-    if (!on_cpu) return on_accelerator_.run(step, batch, make_body());
+    if (!on_cpu) return replay_on_accelerator(step, batch, make_body());
     shape.plan->run(batch, workspace_);
     shape.recording->play(state);
   }
@@ -164,22 +164,55 @@ class StepCompiler {
   /// left in the program's variables. A shape's first one must give what the step itself gave.
   bool make_plan(Shape& shape, const StepRecording& recording, const Tensors& batch) {
     const bool is_first = !shape.plan;
-    const auto expected = is_first ? results_of(recording.trace) : Tensors();
+    auto expected = is_first ? results_of(recording.trace) : Tensors();
+    for (auto& result : expected) result = recording.set_aside(result);
     shape.plan =
         std::make_unique<Plan>(recording.trace, recording.gradients, /*with_kernels=*/true);
     shape.plan->rest();
     if (!is_first) return true;
     const auto gives_expected = [&](Plan& plan, double tolerance) {
       plan.run(batch, workspace_);
-      const auto found = results_of(recording.trace);
+      const bool agrees = are_close(results_of(recording.trace), expected, tolerance);
       recording.recorder->undo();
       plan.rest();
-      return are_close(found, expected, tolerance);
+      return agrees;
     };
     if (gives_expected(*shape.plan, 1e-3)) return true;
     // Where a result is mostly rounding, only LibTorch's own kernels can tell.
     Plan unchanged(recording.trace, recording.gradients, /*with_kernels=*/false);
     return gives_expected(unchanged, 1e-4);
+  }
+
+  /// A new graph must give what the step itself gives.
+  void replay_on_accelerator(Step& step, const Tensors& batch, const StepBody& body) {
+    const auto& state = Access::state(step);
+    bool agrees = true;
+    on_accelerator_.run(step, batch, body, [&](c10::function_ref<const Tape&()> try_out) {
+      // Before the capture, which decides the tensors that the program's variables hold.
+      StepRecording ordinary(state, batch, body, /*only_looks=*/true);
+      const auto expected = outline_of(ordinary.tape);
+      ordinary.drop_results();
+      // Some of an accelerator's kernels add up in no fixed order, and in 16 bits.
+      agrees = are_close(outline_of(try_out()), expected, 2e-2);
+      ordinary.recorder->undo();
+      return agrees;
+    });
+    if (agrees) return;
+    give_up(state, "a replay of it gives another result, as when it uses a stream of its own");
+    run_as_usual(state, batch, body);
+  }
+
+  /// For each backward pass, the norms of its gradients.
+  static Tensors outline_of(const Tape& tape) {
+    Tensors outline;
+    for (const auto& backward : tape.backwards) {
+      Tensors norms;
+      for (const auto& gradient : backward.gradients) {
+        if (gradient.defined()) norms.push_back(plain_gradient(gradient).norm().to(torch::kFloat));
+      }
+      if (!norms.empty()) outline.push_back(at::stack(norms).cpu());
+    }
+    return outline;
   }
 
   void give_up(const StepState& state, const std::string& reason) {

@@ -46,6 +46,16 @@ struct StepRecording {
     play_tape(state, tape, /*lends=*/obstacle.empty());
   }
 
+  /// A result's values, which no plan overwrites. A gradient hands its memory over, as a plan gives
+  /// it a place in the workspace.
+  torch::Tensor set_aside(const torch::Tensor& result) const {
+    if (!gradients.contains(recorder->buffer_of(result).value_or(SIZE_MAX))) return result.clone();
+    const auto kept = storage_of_size(result.storage().nbytes());
+    kept.set_data_ptr_noswap(result.storage().set_data_ptr({nullptr, torch::kCPU}));
+    return at::empty({0}, result.options())
+        .set_(kept, result.storage_offset(), result.sizes(), result.strides());
+  }
+
   /// `other` is a recording of the same operations.
   void take_results_of(const StepRecording& other) const {
     for (std::size_t i = 0; i < std::min(trace.buffers.size(), other.trace.buffers.size()); ++i) {

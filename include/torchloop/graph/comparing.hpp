@@ -36,7 +36,7 @@ inline std::string difference(const Trace& before, const Trace& now) {
   return {};
 }
 
-/// Copies of what a trace's results hold now.
+/// A trace's results, on their own memory.
 inline std::vector<torch::Tensor> results_of(const Trace& trace) {
   std::map<std::size_t, const View*> last_written;
   for (const auto& node : trace.graph.nodes) {
@@ -49,8 +49,15 @@ inline std::vector<torch::Tensor> results_of(const Trace& trace) {
   std::vector<torch::Tensor> results;
   results.reserve(last_written.size());
   for (const auto& [buffer, view] : last_written)
-    results.push_back(tensor_at(*view, trace.buffers[buffer].storage).clone());
+    results.push_back(tensor_at(*view, trace.buffers[buffer].storage));
   return results;
+}
+
+/// Views so small that arithmetic on one takes no memory to speak of.
+inline std::vector<torch::Tensor> in_pieces(const torch::Tensor& tensor) {
+  if (tensor.dim() == 0) return {tensor};
+  return tensor.chunk(1 + tensor.numel() / 16384,
+                      std::ranges::max_element(tensor.sizes()) - tensor.sizes().begin());
 }
 
 /// Within a `tolerance` of each expected tensor's largest finite element.
@@ -58,8 +65,13 @@ inline bool are_close(const std::vector<torch::Tensor>& found,
                       const std::vector<torch::Tensor>& expected, double tolerance) {
   return std::ranges::equal(found, expected, [&](const torch::Tensor& a, const torch::Tensor& b) {
     if (b.numel() == 0 || !(b.is_floating_point() || b.is_complex())) return a.equal(b);
-    return at::allclose(a, b, 0, tolerance * b.abs().nan_to_num_(0, 0, 0).max().item<double>(),
-                        /*equal_nan=*/true);
+    const auto found_pieces = in_pieces(a), expected_pieces = in_pieces(b);
+    double largest = 0;
+    for (const auto& piece : expected_pieces)
+      largest = std::max(largest, piece.abs().nan_to_num_(0, 0, 0).max().item<double>());
+    return std::ranges::equal(found_pieces, expected_pieces, [&](const auto& x, const auto& y) {
+      return at::allclose(x, y, 0, tolerance * largest, /*equal_nan=*/true);
+    });
   });
 }
 
