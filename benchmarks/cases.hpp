@@ -48,6 +48,8 @@ struct Setting {
   torchloop::Group group = torchloop::alone();
   /// Shrinks the data, for the tests.
   bool small = false;
+  /// Whether its result is compared with another side's, which must then have taken the same steps.
+  bool compared = true;
 };
 
 /// The process-wide tuning that a case runs under. It cannot be undone, so a process has one.

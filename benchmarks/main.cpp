@@ -49,7 +49,8 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   auto& trial = trials()[c10::str(entry.comparison, entry.side, device)];
   const auto without_trial = megabytes("VmRSS:");
   const auto start = std::chrono::steady_clock::now();
-  if (!trial.run) trial = entry.set_up({device, tl::join()});
+  if (!trial.run)
+    trial = entry.set_up({.device = device, .group = tl::join(), .compared = serving});
   state.counters["set_up_s"] =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const auto peak_of_set_up = megabytes("VmHWM:");
@@ -64,7 +65,8 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   }
   state.counters["result"] = early_result ? *early_result : trial.result();
   state.counters["extra_mb"] = megabytes("VmHWM:") - before;
-  state.counters["whole_mb"] = std::max(megabytes("VmHWM:"), peak_of_set_up) - without_trial;
+  state.counters["process_mb"] = std::max(megabytes("VmHWM:"), peak_of_set_up);
+  state.counters["whole_mb"] = state.counters["process_mb"] - without_trial;
   if (trial.figures) {
     for (const auto& [name, value] : trial.figures()) state.counters[name] = value;
   }

@@ -147,10 +147,14 @@ def print_cost_of_compiling(bench: Bench) -> None:
     for name in bench.turns:
         compiled, ordinary = (bench.alone(name, side) for side in ("compiled", "fused"))
         seconds = compiled["set_up_s"] - ordinary["set_up_s"]
-        rows.append(
-            [name, f"{seconds:.2f}", *(f"{side['whole_mb']:.0f}" for side in (compiled, ordinary))]
-        )
-    table(["workload", "first 8 steps, s", "peak MB, compiled", "not compiled"], rows)
+        peaks = [f"{compiled[key]:.0f} / {ordinary[key]:.0f}" for key in ("process_mb", "whole_mb")]
+        rows.append([name, f"{seconds:.2f}", *peaks])
+    table(
+        ["workload", "first 8 steps, s", "peak MB, compiled / not", "above the idle process"], rows
+    )
+    if "tiny" in bench.turns:
+        least = 1000 * bench.alone("overhead", "compiled")["ms"]
+        print(f"A compiled step on one weight takes {least:.1f} microseconds, with its update.")
     if "policy" in bench.turns:
         found = bench.alone("latency", "compiled")
         print(

@@ -211,13 +211,13 @@ struct Levers {
 /// A stretch of one long fit, since each fit's end has a recording. The first 8 recordings are not
 /// timed, as compiling is not for `torch.compile` and JAX. The later ones are.
 Trial compiled_trial(const tl::Runtime& rt, const std::function<void(tl::Step&, Tensors)>& step,
-                     const std::shared_ptr<Tensor>& last_loss, const Tensors& batch) {
+                     const std::shared_ptr<Tensor>& last_loss, const Tensors& batch, bool rewinds) {
   const auto trainer = std::make_shared<tl::Trainer<Tensors>>(rt, tl::compiled(step));
   const auto start =
       std::filesystem::temp_directory_path() / c10::str("torchloop-benchmark-", getpid());
-  rt.save(start);
+  if (rewinds) rt.save(start);
   for (int i = 0; i < 8; ++i) trainer->step(batch);
-  rt.load(start);
+  if (rewinds) rt.load(start);
   std::filesystem::remove(start);
   trainer->begin(/*epoch_steps=*/1'000'000'000, {});
   return repeating([=] { trainer->step(batch); }, [=] { return last_loss->item<double>(); });
@@ -244,7 +244,7 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
     context.mean("loss", loss);
     if (levers.compiled) *last = loss.detach();
   };
-  if (levers.compiled) return compiled_trial(rt, step, last, work.batch);
+  if (levers.compiled) return compiled_trial(rt, step, last, work.batch, setting.compared);
   const auto trainer = levers.captured
                            ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
                            : std::make_shared<tl::Trainer<Tensors>>(rt, step);
@@ -255,6 +255,21 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
             *history = trainer->fit(std::vector(1, batch));
           },
           [=] { return history->last("train/loss"); }};
+}
+
+/// A fit's step and update on one weight, which are all overhead.
+Trial overhead(const Setting& setting) {
+  const tl::Runtime rt({.device = setting.device});
+  const auto weight = torch::zeros({1}, setting.device).requires_grad_();
+  const auto opt = rt.optimizer<tl::Adam>("opt", weight);
+  const auto last = std::make_shared<Tensor>();
+  const auto step = [=](tl::Step& context, const Tensors& batch) {
+    const auto loss = tl::mse(weight, batch[0]);
+    context.minimize(opt, loss);
+    context.mean("loss", loss);
+    *last = loss.detach();
+  };
+  return compiled_trial(rt, step, last, {torch::ones({1}, setting.device)}, /*rewinds=*/false);
 }
 
 /// Each call of `trainer.step` on `policy` by itself, as a control loop makes them.
@@ -312,6 +327,7 @@ std::vector<Case> step_cases() {
     add("compiled_levers", {.compiled = true}, Tuning::all);
   }
   cases.push_back({"latency", "compiled", 4000, latency});
+  cases.push_back({"overhead", "compiled", 20000, overhead});
   cases.push_back({"tiny", "no_autograd", 200, tiny_without_autograd, Tuning::all});
   return cases;
 }
