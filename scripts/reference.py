@@ -27,6 +27,7 @@ TOPICS = {
     "Models from Python": "exported script",
     "Devices and precision": "device/devices device/precision device/guard core/handles",
     "Speed": "cpu/cache cpu/kernels captured backends/captured_step compiled backends/compiled_step",
+    "Large models": "autograd/recompute",
     "Several processes": "distributed backends/join_options distributed/group",
     "Failures and the version": "core/failure core/version",
 }

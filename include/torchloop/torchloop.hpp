@@ -3,6 +3,7 @@
 // All but what is opt-in: captured.hpp, compiled.hpp, distributed.hpp, exported.hpp and script.hpp.
 
 #include <torchloop/accumulator.hpp>
+#include <torchloop/autograd/recompute.hpp>
 #include <torchloop/callbacks/checkpointing.hpp>
 #include <torchloop/callbacks/csv_log.hpp>
 #include <torchloop/callbacks/early_stopping.hpp>

@@ -2,10 +2,10 @@
 
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/library.h>
 
 #include <functional>
 #include <string>
+#include <torchloop/autograd/interception.hpp>
 #include <torchloop/device/random.hpp>
 #include <torchloop/graph/obstacles.hpp>
 #include <torchloop/graph/trace.hpp>
@@ -23,24 +23,17 @@ class Recorder {
   Recorder(const Tensors& inputs, torch::Device device,
            const std::function<void(const Tensors&)>& work)
       : device_(device), random_(random_state(device)) {
-    static const auto registered = [] {
-      torch::Library library(torch::Library::IMPL, "_", key, __FILE__, __LINE__);
-      library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
-      return library;
-    }();
     Tensors given;
     for (const auto& input : inputs) given.push_back(add_input(input));
     // Otherwise an accelerator's backward pass would run on another thread.
     auto& autograd = c10::AutogradState::get_tls_state();
-    const auto ended = c10::make_scope_exit(
-        [&, threaded = autograd.get_multithreading_enabled(), outer = current_] {
-          autograd.set_multithreading_enabled(threaded);
-          current_ = outer;
-        });
+    const auto ended = c10::make_scope_exit([&, threaded = autograd.get_multithreading_enabled()] {
+      autograd.set_multithreading_enabled(threaded);
+    });
     autograd.set_multithreading_enabled(false);
-    current_ = this;
+
     {
-      const c10::impl::IncludeDispatchKeyGuard recording(key);
+      const Interception recording(std::bind_front(&Recorder::record, this));
       work(given);
     }
     settle_kinds();
@@ -64,8 +57,6 @@ class Recorder {
   }
 
  private:
-  /// It lies below autograd and autocast, and only Python's tracing has a use for it.
-  static constexpr auto key = c10::DispatchKey::Fake;
   static constexpr std::size_t largest_constant = std::size_t{1} << 20U;
 
   /// What is known of a buffer while the work runs.
@@ -77,25 +68,17 @@ class Recorder {
     torch::Tensor first_values{};
   };
 
-  static void intercept(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-    const c10::impl::ExcludeDispatchKeyGuard inner_calls(key);
-    if (current_ == nullptr || !current_->obstacle_.empty()) return op.callBoxed(stack);
+  void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+    if (!obstacle_.empty()) return op.callBoxed(stack);
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size()).vec();
     {
       const at::AutoDispatchBelowADInplaceOrView unseen;
-      current_->before(op, arguments);
+      before(op, arguments);
     }
     op.callBoxed(stack);
     const at::AutoDispatchBelowADInplaceOrView unseen;
-    if (current_->obstacle_.empty())
-      current_->after(op, arguments, torch::jit::last(*stack, op.schema().returns().size()));
-  }
-
-  template <class Visit>
-  static void for_each_tensor_in(const c10::IValue& value, const Visit& visit) {
-    if (value.isTensor()) visit(value.toTensor());
-    else if (value.isList())
-      for (const auto& item : value.toListRef()) for_each_tensor_in(item, visit);
+    if (obstacle_.empty())
+      after(op, arguments, torch::jit::last(*stack, op.schema().returns().size()));
   }
 
   static bool is_constant(const torch::Tensor& tensor) {
@@ -111,7 +94,7 @@ class Recorder {
       for_each_tensor_in(arguments[i], [&](const torch::Tensor& tensor) {
         if (is_constant(tensor) || !require_plain(op, tensor)) return;
         const auto number = number_of(tensor, Buffer::Kind::external);
-        if (Trace::is_written(op.schema(), i) && !op.hasTag(at::Tag::inplace_view))
+        if (writes_to(op.schema(), i) && !op.hasTag(at::Tag::inplace_view))
           before_writing(number, tensor.storage());
       });
     }
@@ -271,8 +254,6 @@ class Recorder {
       }
     }
   }
-
-  static inline thread_local Recorder* current_ = nullptr;
 
   torch::Device device_;
   State random_;

@@ -4,6 +4,7 @@
 #include <c10/core/Storage.h>
 
 #include <string>
+#include <torchloop/autograd/schemas.hpp>
 #include <torchloop/graph/graph.hpp>
 #include <vector>
 
@@ -48,18 +49,11 @@ struct Trace {
     const auto& arguments = node.op()->schema().arguments();
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       node.inputs[i].for_each_slot(
-          [&](Slot slot) { visit(views[slot], is_written(node.op()->schema(), i)); });
+          [&](Slot slot) { visit(views[slot], writes_to(node.op()->schema(), i)); });
     }
     for (const auto slot : node.outputs) {
       if (slot != no_slot) visit(views[slot], true);
     }
-  }
-
-  static bool is_written(const c10::FunctionSchema& schema, std::size_t index) {
-    const auto& argument = schema.arguments()[index];
-    // The norms' schemas do not say that they change their statistics.
-    return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
-           (argument.name().starts_with("running_") && !schema.name().ends_with("backward"));
   }
 
   /// Among a node's outputs, a result that is no new tensor.
