@@ -43,6 +43,10 @@ class Exported : public torch::nn::Module {
   /// The keys of the outputs, or their places in a tuple, as in "logits", "0" or "states.1".
   std::vector<std::string> output_names() const;
 
+  /// Runs each of these submodules under `tl::recompute`, and no others. A path is as in
+  /// `named_modules`, and "*" in it stands for any one name, as in "layers.*".
+  void recompute(const std::vector<std::string>& submodules);
+
   void to(torch::Device device, bool non_blocking = false) override;
   void to(torch::Dtype dtype, bool non_blocking = false) override;
   void to(torch::Device device, torch::Dtype dtype, bool non_blocking = false) override;
@@ -55,7 +59,9 @@ class Exported : public torch::nn::Module {
 
 #if TORCHLOOP_DEFINITIONS
 
+#include <torchloop/graph/recomputed_blocks.hpp>
 #include <torchloop/pt2/mode_warnings.hpp>
+#include <torchloop/pt2/submodule_patterns.hpp>
 
 namespace torchloop { inline namespace v1 {
 
@@ -148,6 +154,12 @@ TORCHLOOP_INLINE std::vector<std::string> Exported::output_names() const {
   for (const auto& output : detail::program_for(*model_, is_training()).outputs)
     names.push_back(output.first);
   return names;
+}
+
+TORCHLOOP_INLINE void Exported::recompute(const std::vector<std::string>& submodules) {
+  auto& program = model_->program;
+  program.recomputing = detail::with_recomputed_blocks(
+      program.graph, detail::regions_of(program.modules, submodules));
 }
 
 TORCHLOOP_INLINE void Exported::to(torch::Device device, bool non_blocking) {

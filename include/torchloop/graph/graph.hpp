@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <torchloop/device/precision.hpp>
 #include <variant>
@@ -33,10 +34,13 @@ struct Operand {
   static Operand of(c10::IValue constant) { return {.constant = std::move(constant)}; }
   static Operand in(Slot slot) { return {.kind = Kind::value, .slot = slot}; }
 
+  bool has_slot() const {
+    return kind == Kind::value || kind == Kind::value_as_tensor || kind == Kind::value_as_float;
+  }
+
   template <class Visit>
   void for_each_slot(const Visit& visit) const {
-    if (kind == Kind::value || kind == Kind::value_as_tensor || kind == Kind::value_as_float)
-      visit(slot);
+    if (has_slot()) visit(slot);
     for (const auto& item : items) item.for_each_slot(visit);
   }
 
@@ -56,7 +60,9 @@ struct Block {
     without_gradients,
     autocast,
     /// Its first input is a condition, which chooses the first body or else the second.
-    cond
+    cond,
+    /// Its `shared_body` runs under `recompute`.
+    recomputed
   };
 
   /// The number of the node's inputs that the bodies do not get.
@@ -65,6 +71,8 @@ struct Block {
   Kind kind;
   std::vector<Graph> bodies;
   Precision precision = Precision::fp32;
+  /// In place of `bodies`, since a backward pass may outlive the graph.
+  std::shared_ptr<const Graph> shared_body{};
 };
 
 /// Replaces its arguments by its results, as an operator does.

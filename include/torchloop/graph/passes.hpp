@@ -11,6 +11,7 @@ inline void free_after_last_use(Graph& graph) {
   for (const auto& output : graph.outputs)
     output.for_each_slot([&](Slot slot) { needed_later[slot] = true; });
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    node->freed.clear();
     const auto use = [&](Slot slot) {
       if (!needed_later[slot]) node->freed.push_back(slot);
       needed_later[slot] = true;

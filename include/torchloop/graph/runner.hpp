@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <torchloop/autograd/recompute.hpp>
 #include <torchloop/graph/graph.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -38,6 +40,8 @@ class GraphRun {
   }
 
   Values outputs_of(const Block& block) {
+    if (block.kind == Block::Kind::recomputed)
+      return recomputed(block.shared_body, std::exchange(stack_, {}));
     std::optional<torch::AutoGradMode> gradients;
     std::optional<AutocastScope> autocast;
     std::size_t body = 0;
@@ -52,6 +56,32 @@ class GraphRun {
       gradients.emplace(block.kind == Block::Kind::with_gradients);
     }
     return outputs_of(block.bodies[body], std::exchange(stack_, {}), setting_);
+  }
+
+  Values recomputed(const std::shared_ptr<const Graph>& body, Values inputs) const {
+    std::vector<torch::Tensor> tensors;
+    auto others = inputs;
+    for (auto& value : others) {
+      if (value.isTensor()) tensors.push_back(std::exchange(value, torch::Tensor()).toTensor());
+    }
+    // The second run gets the modes that the first one found.
+    const auto modes = std::make_shared<std::map<std::size_t, bool>>();
+    const GraphSetting first{
+        setting_.device,
+        [&](std::size_t module) { return (*modes)[module] = setting_.is_training(module); }},
+        second{setting_.device, [modes](std::size_t module) { return modes->at(module); }};
+    Values outputs;
+    run_to_recompute(
+        tensors, [&] { outputs = outputs_of(*body, std::move(inputs), first); },
+        [body, others, second](const std::vector<torch::Tensor>& saved) {
+          auto again = others;
+          auto next = saved.begin();
+          for (auto& value : again) {
+            if (value.isTensor()) value = *next++;
+          }
+          outputs_of(*body, std::move(again), second);
+        });
+    return outputs;
   }
 
   void keep_results(const Node& node) {

@@ -31,6 +31,8 @@ struct ExportedProgram {
   };
 
   Graph graph;
+  /// What runs in its place while gradients are on, if submodules are to be recomputed.
+  std::optional<Graph> recomputing{};
   std::vector<Source> sources{};
   InputRules rules{};
   /// The outputs for the caller: each one's name, and its place among the graph's.
@@ -182,7 +184,9 @@ inline std::vector<torch::Tensor> run_program(const ExportedProgram& program,
     // The backward pass may need the old values of one that changes.
     else inputs.emplace_back(source.new_value ? tensor.clone() : tensor);
   }
-  const auto results = GraphRun::outputs_of(program.graph, std::move(inputs), setting);
+  const auto& graph =
+      program.recomputing && torch::GradMode::is_enabled() ? *program.recomputing : program.graph;
+  const auto results = GraphRun::outputs_of(graph, std::move(inputs), setting);
   for (const auto& [tensor, output] : changed)
     tensor.detach().copy_(results[output].toTensor().detach());
   std::vector<torch::Tensor> outputs;
