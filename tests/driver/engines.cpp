@@ -15,6 +15,7 @@ class StoreCommunicator final : public tl::detail::Communicator {
   Wait all_reduce(const Tensor& tensor) override {
     return share(tensor, [tensor](const Tensor& all) { tensor.copy_(all.sum(0)); });
   }
+  Wait reduce(const Tensor& tensor, std::int64_t) override { return all_reduce(tensor); }
   Wait broadcast(const Tensor& tensor, std::int64_t root) override {
     return share(tensor, [=](const Tensor& all) { tensor.copy_(all[root]); });
   }

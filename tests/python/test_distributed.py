@@ -37,6 +37,7 @@ def test_each_collective_of_mpi(tmp_path):
     for rank in range(3):
         assert results(tmp_path, rank) == {
             "all_reduce": [30, 33, 36],
+            "reduce": [30, 33, 36] if rank == 2 else [],
             "broadcast": [20, 21, 22],
             "all_gather": [0, 1, 2, 10, 11, 12, 20, 21, 22],
             "reduce_scatter": [30 + 3 * rank],

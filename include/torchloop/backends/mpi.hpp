@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <thread>
@@ -140,11 +141,30 @@ class MpiCommunicator final : public Communicator {
     // process a share to add up, and to gather those sums.
     const auto share = std::min(tensor.numel(), most) / size_;
     const bool shared = size_ > 1 && share >= least_share;
-    if (shared) start_sharing(operation, static_cast<int>(share));
+    if (shared) {
+      send_shares(operation, operation.output, static_cast<int>(share));
+      operation.finish = [this, &operation, share] {
+        const auto own = operation.output.narrow(0, rank_ * share, share);
+        add_shares(operation, own, own);
+        start_all_gather(operation, MPI_IN_PLACE, static_cast<int>(share));
+        wait_for(operation.requests.back());
+      };
+    }
     for (auto first = shared ? share * size_ : 0; first < tensor.numel(); first += most) {
       const auto piece = operation.output.slice(0, first, first + most);
       check_mpi(MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), count_of(piece), type_of(piece),
                                MPI_SUM, communicator_, &operation.requests.emplace_back()));
+    }
+    return wait_into(tensor);
+  }
+
+  Wait reduce(const torch::Tensor& tensor, std::int64_t root) override {
+    auto& operation = begin(tensor);
+    for (const auto& piece : operation.output.split(most)) {
+      check_mpi(MPI_Ireduce(root == rank_ ? MPI_IN_PLACE : piece.data_ptr(),
+                            root == rank_ ? piece.data_ptr() : nullptr, count_of(piece),
+                            type_of(piece), MPI_SUM, static_cast<int>(root), communicator_,
+                            &operation.requests.emplace_back()));
     }
     return wait_into(tensor);
   }
@@ -162,20 +182,22 @@ class MpiCommunicator final : public Communicator {
   Wait all_gather(const torch::Tensor& all, const torch::Tensor& own) override {
     const int count = count_of(own);
     auto& operation = begin(all);
-    operation.input = on_host(own);
-    check_mpi(MPI_Iallgather(operation.input.data_ptr(), count, type_of(own),
-                             operation.output.data_ptr(), count, type_of(own), communicator_,
-                             &operation.requests.emplace_back()));
+    if (!own.is_alias_of(all)) operation.input = on_host(own);
+    start_all_gather(operation,
+                     operation.input.defined() ? operation.input.data_ptr() : MPI_IN_PLACE, count);
     return wait_into(all);
   }
 
   Wait reduce_scatter(const torch::Tensor& own, const torch::Tensor& all) override {
-    const int count = count_of(own);
+    const auto share = count_of(all) / size_;
     auto& operation = begin(own);
     operation.input = on_host(all);
-    check_mpi(MPI_Ireduce_scatter_block(operation.input.data_ptr(), operation.output.data_ptr(),
-                                        count, type_of(own), MPI_SUM, communicator_,
-                                        &operation.requests.emplace_back()));
+    // MPI's own reduce-scatter passes the whole tensor up a tree too.
+    send_shares(operation, operation.input, share);
+    operation.finish = [this, &operation, share] {
+      add_shares(operation, operation.input.narrow(0, std::int64_t{rank_} * share, share),
+                 operation.output);
+    };
     return wait_into(own);
   }
 
@@ -186,10 +208,12 @@ class MpiCommunicator final : public Communicator {
   /// A collective that has been started, with the memory that MPI uses until it is complete.
   struct Operation {
     torch::Tensor input, output;
-    /// This process's share of the others' tensors, a row for each rank.
+    /// This process's share of the others' tensors, a row for each of them.
     torch::Tensor shares;
-    std::vector<int> counts, starts;
+    std::vector<int> counts, starts, rows;
     std::vector<MPI_Request> requests;
+    /// What is left to do once the requests are complete.
+    std::function<void()> finish;
   };
 
   /// Never freed: MPI may still write to them, and a collective cannot be cancelled.
@@ -228,35 +252,34 @@ class MpiCommunicator final : public Communicator {
     return [this, number = started_, output] {
       auto& operation = pending_.at(number);
       for (auto& request : operation.requests) wait_for(request);
-      if (operation.shares.defined()) finish_sharing(operation);
+      if (operation.finish) operation.finish();
       if (!output.is_alias_of(operation.output)) output.view(-1).copy_(operation.output);
       pending_.erase(number);
     };
   }
 
-  void start_sharing(Operation& operation, int share) {
-    const auto type = type_of(operation.output);
-    operation.shares = at::empty({size_, share}, operation.output.options());
+  /// Sends each other process its share of `whole`.
+  void send_shares(Operation& operation, const torch::Tensor& whole, int share) {
+    operation.shares = at::empty({size_ - 1, share}, whole.options());
     for (int other = 0; other < size_; ++other) {
       operation.counts.push_back(other == rank_ ? 0 : share);
       operation.starts.push_back(other * share);
+      operation.rows.push_back((other > rank_ ? other - 1 : other) * share);
     }
-    const int *counts = operation.counts.data(), *starts = operation.starts.data();
-    check_mpi(MPI_Ialltoallv(operation.output.data_ptr(), counts, starts, type,
-                             operation.shares.data_ptr(), counts, starts, type, communicator_,
+    check_mpi(MPI_Ialltoallv(whole.data_ptr(), operation.counts.data(), operation.starts.data(),
+                             type_of(whole), operation.shares.data_ptr(), operation.counts.data(),
+                             operation.rows.data(), type_of(whole), communicator_,
                              &operation.requests.emplace_back()));
   }
 
-  void finish_sharing(Operation& operation) {
-    const auto share = operation.shares.size(1);
-    auto own = operation.output.narrow(0, rank_ * share, share);
-    for (int other = 0; other < size_; ++other) {
-      if (other != rank_) own.add_(operation.shares[other]);
-    }
-    auto& request = operation.requests.emplace_back();
-    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, operation.output.data_ptr(),
-                             static_cast<int>(share), type_of(own), communicator_, &request));
-    wait_for(request);
+  static void add_shares(const Operation& operation, torch::Tensor own, torch::Tensor sum) {
+    for (const auto& share : operation.shares.unbind()) own = at::add_out(sum, own, share);
+  }
+
+  void start_all_gather(Operation& operation, const void* own, int count) {
+    const auto type = type_of(operation.output);
+    check_mpi(MPI_Iallgather(own, count, type, operation.output.data_ptr(), count, type,
+                             communicator_, &operation.requests.emplace_back()));
   }
 
   void wait_for(MPI_Request& request) {

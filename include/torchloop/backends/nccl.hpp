@@ -46,6 +46,16 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  Wait reduce(const torch::Tensor& tensor, std::int64_t root) override {
+    return start(tensor, tensor,
+                 [root](c10d::Backend& group, torch::Tensor& output, torch::Tensor&) {
+                   std::vector tensors{output};
+                   c10d::ReduceOptions options;
+                   options.rootRank = root;
+                   return group.reduce(tensors, options);
+                 });
+  }
+
   Wait broadcast(const torch::Tensor& tensor, std::int64_t root) override {
     return start(tensor, tensor,
                  [root](c10d::Backend& group, torch::Tensor& output, torch::Tensor&) {

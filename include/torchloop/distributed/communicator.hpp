@@ -19,9 +19,12 @@ class Communicator {
 
   /// Replaces `tensor` by its sum over all processes.
   virtual Wait all_reduce(const torch::Tensor& tensor) = 0;
+  /// The same on the process `root` alone. On the others its values are then undefined.
+  virtual Wait reduce(const torch::Tensor& tensor, std::int64_t root) = 0;
   /// Replaces `tensor` by that of the process `root`.
   virtual Wait broadcast(const torch::Tensor& tensor, std::int64_t root) = 0;
-  /// Fills `all`, which has a row for each process, with the processes' `own`.
+  /// Fills `all`, which has a row for each process, with the processes' `own`. That may be this
+  /// process's row.
   virtual Wait all_gather(const torch::Tensor& all, const torch::Tensor& own) = 0;
   /// Fills `own` with the sum over all processes of this process's row of `all`.
   virtual Wait reduce_scatter(const torch::Tensor& own, const torch::Tensor& all) = 0;
