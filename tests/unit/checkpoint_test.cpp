@@ -270,7 +270,7 @@ TEST_CASE("a checkpoint from a newer torchloop is refused, and is not taken for 
   auto bytes = read_file(file);
   const auto [old_text, new_text, message] = GENERATE(table<std::string, std::string, std::string>(
       {{R"("torchloop":"2")", R"("torchloop":"3")", "format version 3"},
-       {R"("fit":"0")", R"("needs":"parts")", R"(needs "parts")"}}));
+       {R"("fit":"0")", R"("needs":"omitted,wings")", R"(needs "wings")"}}));
   bytes.replace(bytes.find(old_text), old_text.size(), new_text);
   std::uint64_t header = 0;
   std::memcpy(&header, bytes.data(), sizeof(header));

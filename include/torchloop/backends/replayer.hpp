@@ -40,7 +40,8 @@ class Replayer {
       if (capturer_ && !updater->capturer) updater->capturer = capturer_->another();
     }
     try {
-      if (capturer_ && state.training && state.samples > 0) train(step, batch, body, judge);
+      if (capturer_ && !meets_other_processes(state) && state.training && state.samples > 0)
+        train(step, batch, body, judge);
       else body(step, batch);
     } catch (...) {
       // A capture that failed has taken the workspace along, and a step that ran out of memory can

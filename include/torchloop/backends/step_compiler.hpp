@@ -26,6 +26,7 @@ class StepCompiler {
   void run(Step& step, const Tensors& batch, c10::function_ref<StepBody()> make_body) {
     const auto& state = Access::state(step);
     auto& runtime = *state.runtime;
+    if (meets_other_processes(state)) return make_body()(step, batch);
     const bool on_cpu = runtime.replica->device.is_cpu();
     if (!state.training || state.samples == 0)
       return on_cpu ? make_body()(step, batch) : on_accelerator_.run(step, batch, make_body());

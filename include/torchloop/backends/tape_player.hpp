@@ -19,6 +19,16 @@ inline void write_tape(StepState state, Tape& tape, const Tensors& batch, const 
   body(step, batch);
 }
 
+/// Whether the step cannot be recorded, because the processes meet inside it. That warns once.
+inline bool meets_other_processes(const StepState& state) {
+  auto& replica = *state.runtime->replica;
+  if (replica.synced_norms)
+    replica.warnings.give(
+        "sync_batch_norm: a compiled or captured step runs as usual, since the processes meet "
+        "inside it");
+  return replica.synced_norms != nullptr;
+}
+
 /// A number that a recording has kept as a tensor, as the step would have had it.
 inline Number as_in_step(const Number& number) {
   if (number.on_host() || !number.tensor().is_cpu()) return number;

@@ -35,6 +35,9 @@ struct CheckpointingOptions {
   /// the program runs again, its code between those fits then sees the weights that it saw the
   /// first time.
   std::int64_t keep_fits = 4;
+  /// Training waits only for a copy to the host, and goes on while that is written. A write that
+  /// fails throws at the next save, or at the end of `fit`, which waits for the last one.
+  bool background = false;
 };
 
 /// Saves all state regularly, when another callback asks for it, and when `fit` ends.
@@ -67,7 +70,10 @@ class Checkpointing : public MetricWatcher {
 
   void on_save(Run& run) override;
   void on_fit_end(Run&) override { lock_.reset(); }
-  void on_fit_abort(Run&) noexcept override { lock_.reset(); }
+  void on_fit_abort(Run&) noexcept override {
+    lock_.reset();
+    if (options_.background) saved_at_.reset();  // the last write may have failed
+  }
 
  private:
   using Moment = std::array<std::int64_t, 3>;
@@ -126,7 +132,8 @@ TORCHLOOP_INLINE void Checkpointing::on_setup(Run& run) {
 }
 
 TORCHLOOP_INLINE void Checkpointing::on_save(Run& run) {
-  const detail::CheckpointFolder folder(options_.directory);
+  const auto directory = std::filesystem::absolute(options_.directory);
+  const detail::CheckpointFolder folder(directory);
   run.runtime().on_rank_zero([&] {
     if (new_best_ || folder.has_provisional_best())
       folder.keep_earlier_best(run.fits(), options_.keep_fits);
@@ -134,18 +141,25 @@ TORCHLOOP_INLINE void Checkpointing::on_save(Run& run) {
   // The best one goes first: a run that is killed between the two files then resumes from before
   // this moment, and writes both again.
   if (const auto best = std::exchange(new_best_, std::nullopt)) {
-    run.runtime().on_rank_zero(
-        [&] { best->provisional ? folder.set_best_aside() : folder.take_best_back(); });
-    run.runtime().save(options_.directory / detail::CheckpointFolder::best_name, {best->weights});
+    run.runtime().save(directory / detail::CheckpointFolder::best_name,
+                       {.weights = best->weights,
+                        .background = options_.background,
+                        .before_write = [folder, provisional = best->provisional] {
+                          provisional ? folder.set_best_aside() : folder.take_best_back();
+                        }});
   }
   if (saved_at_ == moment_of(run)) return;
   const auto path = folder.path_for(run.updates());
-  run.runtime().on_rank_zero([&] {
-    folder.take_best_back();
-    folder.make_room(path, run.fits());
-  });
-  run.runtime().save(path);
-  run.runtime().on_rank_zero([&] { folder.prune(path, options_.keep, options_.keep_fits); });
+  run.runtime().save(path, {.background = options_.background,
+                            .before_write =
+                                [folder, path, fits = run.fits()] {
+                                  folder.take_best_back();
+                                  folder.make_room(path, fits);
+                                },
+                            .after_write =
+                                [folder, path, options = options_] {
+                                  folder.prune(path, options.keep, options.keep_fits);
+                                }});
   saved_at_ = moment_of(run);
 }
 

@@ -3,10 +3,12 @@
 #include <charconv>
 #include <filesystem>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <torchloop/io/crc.hpp>
 #include <torchloop/io/look_alikes.hpp>
 #include <torchloop/io/safetensors.hpp>
+#include <torchloop/io/unread.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -37,7 +39,8 @@ inline std::string checksum_digits(std::uint32_t crc) {
   return digits;
 }
 
-/// The second step of a save. Committing the result is the third.
+/// The second step of a save. Committing the result is the third. A snapshot's "parts/token" goes
+/// into the metadata too, where it is found without reading the file.
 [[nodiscard]] inline StagedFile write_checkpoint(const std::filesystem::path& path,
                                                  const State& snapshot) {
   NamedTensors tensors(snapshot.tensors().begin(), snapshot.tensors().end());
@@ -46,7 +49,12 @@ inline std::string checksum_digits(std::uint32_t crc) {
   if (snapshot.contains("fits")) {
     metadata["fit"] = std::to_string(snapshot.get("fits/trainer").numel() - 1);
   }
-  if (snapshot.contains("omitted")) metadata["needs"] = "omitted";
+  std::vector<std::string> needs;
+  for (const auto* need : {"omitted", "parts"}) {
+    if (snapshot.contains(need)) needs.emplace_back(need);
+  }
+  if (!needs.empty()) metadata["needs"] = c10::Join(",", needs);
+  if (snapshot.contains("parts")) metadata["parts"] = snapshot.get<std::string>("parts/token");
   const auto header = safetensors_header(tensors, metadata);
   const auto write = [&](const File& file) {
     file.write(header);
@@ -67,18 +75,27 @@ inline std::string checksum_digits(std::uint32_t crc) {
   return {path, write};
 }
 
-/// The number of fits that had ended before the one which wrote a checkpoint. It reads only the
-/// start of the file, and gives nothing where that is damaged.
-inline std::optional<std::int64_t> fit_of_checkpoint(const std::filesystem::path& path) {
+/// A field of the metadata, or "". It reads only the start of the file, and gives nothing where
+/// that is damaged, or no checkpoint's.
+inline std::optional<std::string> metadata_at_start(const std::filesystem::path& path,
+                                                    const std::string& name) {
   const auto bytes = open_bytes(path);
   auto start = bytes.text(0, std::min<std::uint64_t>(bytes.size, 256));
   start.resize(std::min(start.size(), start.find('}', sizeof(std::uint64_t))));
   if (start.find(R"("torchloop":")") == std::string::npos) return std::nullopt;
-  constexpr std::string_view field = R"("fit":")";
+  const auto field = '"' + name + R"(":")";
+  const auto at = start.find(field);
+  if (at == std::string::npos) return "";
+  start.erase(0, at + field.size());
+  return start.substr(0, start.find('"'));
+}
+
+/// The number of fits that had ended before the one which wrote a checkpoint.
+inline std::optional<std::int64_t> fit_of_checkpoint(const std::filesystem::path& path) {
+  const auto digits = metadata_at_start(path, "fit");
+  if (!digits) return std::nullopt;
   std::int64_t fit = 0;
-  if (const auto at = start.find(field); at != std::string::npos) {
-    std::from_chars(start.data() + at + field.size(), start.data() + start.size(), fit);
-  }
+  std::from_chars(digits->data(), digits->data() + digits->size(), fit);
   return fit;
 }
 
@@ -104,36 +121,57 @@ inline State without_digit_groups(const State& state) {
   return plain;
 }
 
-inline State read_checkpoint(const std::filesystem::path& path) {
-  const auto bytes = open_bytes(path);
-  refuse_look_alike(bytes);
+/// Reads through the file, a piece at a time.
+inline void require_checksum(const Bytes& bytes, std::string header) {
+  const auto offset = checksum_offset(header);
+  const auto expected = header.substr(offset, no_checksum.size());
+  auto crc = crc32c(header.replace(offset, no_checksum.size(), no_checksum));
+  std::string piece;
+  for (std::uint64_t at = header.size(); at < bytes.size; at += piece.size()) {
+    piece.resize(std::min<std::uint64_t>(bytes.size - at, std::uint64_t{1} << 20U));
+    bytes.read(at, piece.data(), piece.size());
+    crc = crc32c(piece, crc);
+  }
+  require(checksum_digits(crc) == expected, "its checksum does not match");
+}
+
+/// Weights and their optimizers' state, which are read one at a time, as they are put in place.
+inline bool stays_unread(const Stored& stored) {
+  const auto& key = stored.name;
+  return key.starts_with("shard/") ||
+         ((key.starts_with("model/") ||
+           (key.starts_with("optimizer/") && key.find("/state/") != key.npos)) &&
+          c10::multiply_integers(stored.shape) > 1);
+}
+
+/// One file. Without `verifies`, another process checks its checksum and its version.
+inline State read_checkpoint_file(const Bytes& bytes, bool verifies) {
   State state;
   Safetensors file;
   try {
     file = parse_safetensors(bytes);
-    const auto offset = checksum_offset(file.header);
-    const auto expected = file.header.substr(offset, no_checksum.size());
-    auto crc = crc32c(file.header.replace(offset, no_checksum.size(), no_checksum));
+    if (verifies) require_checksum(bytes, file.header);
     for (const auto& stored : file.tensors) {
-      const auto tensor = stored.read();
-      crc = crc32c(bytes_of(tensor), crc);
-      state.set(stored.name, tensor);
+      stored.check();
+      state.set(stored.name, stays_unread(stored) ? unread(stored) : stored.read());
     }
-    require(checksum_digits(crc) == expected, "its checksum does not match");
   } catch (const SystemFailure&) {
     throw;
   } catch (const Failure& failure) {
     throw Damaged(text_of("checkpoint: cannot use ", bytes.name, ": ", failure.what()));
   }
+  if (!verifies) return state;
   // After the checksum, so that a damaged digit does not pass for a newer version.
   const auto& written_as = file.metadata["torchloop"];
   require(written_as == "1" || written_as == checkpoint_version, "checkpoint: ", bytes.name,
           " has format version ", written_as, ", but this torchloop reads up to ",
           checkpoint_version, "; use a newer torchloop");
   // A checkpoint that is not whole in this one file says what its reader must know.
-  const auto& needs = file.metadata["needs"];
-  require(needs.empty() || needs == "omitted", "checkpoint: ", bytes.name, " needs \"", needs,
-          "\", which this torchloop cannot read; use a newer torchloop");
+  std::istringstream needs(file.metadata["needs"]);
+  for (std::string need; std::getline(needs, need, ',');) {
+    require(need == "omitted" || need == "parts", "checkpoint: ", bytes.name, " needs \"", need,
+            "\", which this torchloop cannot read; use a newer torchloop");
+  }
   return written_as == "1" ? without_digit_groups(state) : state;
 }
 

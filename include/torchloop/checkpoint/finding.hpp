@@ -12,74 +12,96 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// `chosen` is what rank 0 read from `path`. Where that is empty, there is no checkpoint.
-inline std::optional<State> read_on_all(const std::filesystem::path& path, State chosen,
-                                        const Collectives& collectives) {
-  const auto name = collectives.all_gather(path.string()).front();
-  if (name.empty()) return std::nullopt;
+/// A checkpoint with all its parts. All processes call this, and if it is damaged, all throw that.
+/// Each part's checksum is checked by one of them.
+inline State read_checkpoint(const std::filesystem::path& path, const Collectives& collectives) {
+  State snapshot;
+  std::string damage;
   collectives.on_all([&] {
-    if (collectives.rank() != 0) chosen = read_checkpoint(name);
+    try {
+      const auto bytes = open_bytes(path);
+      refuse_look_alike(bytes);
+      snapshot = read_checkpoint_file(bytes, /*verifies=*/true);
+      if (!snapshot.contains("parts")) return;
+      const PartsFolder parts(path, snapshot);
+      for (std::int64_t rank = 0; rank < snapshot.get<std::int64_t>("ranks"); ++rank) {
+        const auto shard =
+            parts.read(rank, /*verifies=*/rank % collectives.size() == collectives.rank());
+        snapshot.set("shard", shard.get<State>("shard"));
+      }
+    } catch (const Damaged& found) {
+      damage = found.what();
+    }
   });
-  return chosen;
+  for (const auto& any : collectives.all_gather(damage)) {
+    if (!any.empty()) throw Damaged(any);
+  }
+  return snapshot;
+}
+
+/// The path that rank 0 chooses, on every process.
+inline std::filesystem::path chosen_path(const Collectives& collectives,
+                                         const std::function<std::filesystem::path()>& choose) {
+  std::string path;
+  collectives.on_rank_zero([&] { path = choose().string(); });
+  return collectives.all_gather(path).front();
 }
 
 /// The checkpoint at `place`, or the newest whole one in that folder. Newer ones that are damaged
 /// get a warning and another name. If all are damaged, that is a failure.
 inline std::optional<State> read_newest(const std::filesystem::path& place,
                                         const Collectives& collectives) {
-  std::filesystem::path path;
-  State snapshot;
+  if (!chosen_path(collectives, [&] {
+         return std::filesystem::is_regular_file(place) ? place : "";
+       }).empty())
+    return read_checkpoint(place, collectives);
+  std::vector<CheckpointFolder::Entry> all;
+  collectives.on_rank_zero([&] { all = CheckpointFolder(place).checkpoints(); });
+  std::vector<std::string> causes;
+  std::optional<State> snapshot;
+  while (!snapshot) {
+    const auto path = chosen_path(
+        collectives, [&] { return causes.size() < all.size() ? all[causes.size()].path : ""; });
+    if (path.empty()) break;
+    try {
+      snapshot = read_checkpoint(path, collectives);
+    } catch (const Damaged& damage) {
+      causes.emplace_back(damage.what());
+    }
+  }
+  require(causes.empty() || snapshot, "Checkpointing: every checkpoint in ", place.string(),
+          " is damaged:\n  ", c10::Join("\n  ", causes));
   collectives.on_rank_zero([&] {
-    if (std::filesystem::is_regular_file(place)) {
-      snapshot = read_checkpoint(path = place);
-      return;
-    }
-    std::vector<std::filesystem::path> damaged;
-    std::vector<std::string> causes;
-    for (const auto& entry : CheckpointFolder(place).checkpoints()) {
-      try {
-        snapshot = read_checkpoint(entry.path);
-        path = entry.path;
-        break;
-      } catch (const Damaged& damage) {
-        damaged.push_back(entry.path);
-        causes.emplace_back(damage.what());
-      }
-    }
-    require(damaged.empty() || !path.empty(), "Checkpointing: every checkpoint in ", place.string(),
-            " is damaged:\n  ", c10::Join("\n  ", causes));
-    if (const auto stray = path.empty() ? CheckpointFolder(place).stray_checkpoint() : "";
+    if (const auto stray = snapshot ? "" : CheckpointFolder(place).stray_checkpoint();
         !stray.empty()) {
       TORCH_WARN("resume: training starts afresh, since ", stray, " in ", place.string(),
                  " is not named checkpoint-NUMBER.safetensors");
     }
-    for (std::size_t i = 0; i < damaged.size(); ++i) {
-      TORCH_WARN(causes[i], "; resuming from ", path.filename().string());
+    for (std::size_t i = 0; i < causes.size(); ++i) {
+      TORCH_WARN(causes[i], "; resuming from ", all[causes.size()].path.filename().string());
       // Otherwise pruning would count it, and remove a whole one in its place.
-      std::filesystem::rename(damaged[i], damaged[i].string() + ".damaged");
+      std::filesystem::rename(all[i].path, all[i].path.string() + ".damaged");
     }
   });
-  return read_on_all(path, std::move(snapshot), collectives);
+  return snapshot;
 }
 
 /// The last checkpoint that an earlier fit wrote to the folder `place`, if it is there and whole.
 inline std::optional<State> read_last_of_fit(const std::filesystem::path& place, std::int64_t fit,
                                              const Collectives& collectives) {
-  std::filesystem::path path;
-  State snapshot;
-  collectives.on_rank_zero([&] {
-    if (!std::filesystem::is_directory(place)) return;
+  const auto path = chosen_path(collectives, [&]() -> std::filesystem::path {
+    if (!std::filesystem::is_directory(place)) return {};
     const auto all = CheckpointFolder(place).checkpoints();
     const auto found = std::ranges::find(all, fit, &CheckpointFolder::Entry::fit);
-    if (found == all.end()) return;
-    try {
-      snapshot = read_checkpoint(found->path);
-      path = found->path;
-    } catch (const Damaged& damage) {
-      TORCH_WARN(damage.what());
-    }
+    return found == all.end() ? "" : found->path;
   });
-  return read_on_all(path, std::move(snapshot), collectives);
+  if (path.empty()) return std::nullopt;
+  try {
+    return read_checkpoint(path, collectives);
+  } catch (const Damaged& damage) {
+    if (collectives.rank() == 0) TORCH_WARN(damage.what());
+    return std::nullopt;
+  }
 }
 
 /// What a program means by `path` between two fits. When it runs again, a later fit may already

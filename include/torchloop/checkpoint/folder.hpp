@@ -8,7 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <torchloop/checkpoint/file.hpp>
+#include <torchloop/checkpoint/parts.hpp>
 #include <torchloop/checkpoint/stop_notes.hpp>
 #include <tuple>
 #include <vector>
@@ -48,6 +48,7 @@ class CheckpointFolder {
                         name.starts_with(StopNotes::prefix);
       if (ours && name.ends_with(partial_suffix)) std::filesystem::remove(path_ / name);
     }
+    remove_unused_parts();
     return lock;
   }
 
@@ -95,6 +96,7 @@ class CheckpointFolder {
       if (is_kept_end) keep_as_end(entry);
       else std::filesystem::remove(entry.path);
     }
+    remove_unused_parts();
   }
 
   /// Before the best one changes, when so many `fits` have ended: keeps the one that they left.
@@ -163,6 +165,12 @@ class CheckpointFolder {
     const auto [end, error] =
         std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
     return error == std::errc() && end == suffix ? std::optional(number) : std::nullopt;
+  }
+
+  void remove_unused_parts() const {
+    PartsFolder::remove_unused(path_, [](const std::string& name) {
+      return name == best_name || number_in(name, regular_prefix);
+    });
   }
 
   void keep_as_end(const Entry& entry) const {

@@ -102,7 +102,7 @@ inline State made_whole(const State& saved, Replica& replica) {
     const auto* original = replica.originals.find(name);
     const bool may_share = original != nullptr && original->values.is_same(values) &&
                            saved.contains("omitted/" + name);
-    whole.set(entry.first, may_share ? values : host_copy(values));
+    whole.set(entry.first, may_share ? values : host_copy(values_of(values)));
   }
   return whole;
 }

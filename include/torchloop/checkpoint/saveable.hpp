@@ -19,6 +19,9 @@ struct SavedPart {
   std::vector<State> inherited{};
   /// Whether the saved run had no process of this rank.
   bool new_rank = false;
+  /// What each process of the saved run alone had, by rank. A snapshot in memory has only this
+  /// process's.
+  std::vector<State> shards{};
 };
 
 /// Makes a load change everything or nothing.
@@ -48,6 +51,8 @@ class Saveable {
   /// `shared` is the same on every process and is stored once; `own` is stored for each process.
   /// Tensors are not copied.
   virtual void save(State& shared, State& own) const = 0;
+  /// What only this process has, and is too large to gather.
+  virtual void save_shard(State&) const {}
   /// Throws where `saved` does not fit.
   virtual void load(const SavedPart& saved, Transaction& transaction) = 0;
 };

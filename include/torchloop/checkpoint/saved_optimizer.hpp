@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <torchloop/checkpoint/resharding.hpp>
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/io/matching.hpp>
 #include <torchloop/optim/bundle.hpp>
@@ -88,6 +89,16 @@ inline std::unique_ptr<torch::optim::OptimizerParamState> loaded_state(
   return state;
 }
 
+/// The states that this process has.
+inline void save_states(const Updater& updater, State& state) {
+  auto& states = updater.optimizer->state();
+  for (const auto& [name, parameter] : named_parameters_of(updater)) {
+    const auto kept = states.find(parameter.unsafeGetTensorImpl());
+    if (kept != states.end()) state.set("state/" + name, saved_state(*kept->second));
+  }
+}
+
+/// All but a sharded optimizer's states.
 inline void save_optimizer(Updater& updater, State& state) {
   require(!updater.pending(), "save: optimizer \"", updater.name,
           "\" is in the middle of an update; save after step()");
@@ -97,20 +108,60 @@ inline void save_optimizer(Updater& updater, State& state) {
   state.set("class", kind_of(optimizer));
   state.set("updates", updater.updates);
   state.set("rates", updater.rates.saved());
-  if (updater.group_unit != 0) state.set("group_unit", updater.group_unit);
+  if (updater.group && updater.group->unit != 0) state.set("group_unit", updater.group->unit);
+  if (updater.turn.streak > 0)
+    state.set("turn", std::vector{static_cast<double>(updater.turn.streak), updater.turn.place});
   if (updater.loss_scale) state.set("loss_scale", updater.loss_scale->saved());
   const auto parameters = named_parameters_of(updater);
   for (const auto& [name, parameter] : loose_among(parameters)) {
     state.set("loose/" + name, parameter);
   }
-  for (const auto& [name, parameter] : parameters) {
-    const auto kept = optimizer.state().find(parameter.unsafeGetTensorImpl());
-    if (kept != optimizer.state().end()) state.set("state/" + name, saved_state(*kept->second));
+  if (!updater.is_sharded()) return save_states(updater, state);
+  const auto shardings = shardings_of(optimizer, updater.replica->collectives.size());
+  for (const auto& [name, parameter] : parameters)
+    state.set("sharding/" + name, StateLayout{shardings.of(parameter), parameter.sizes().vec(),
+                                              parameter.strides().vec()}
+                                      .saved());
+}
+
+using OptimizerStates =
+    std::remove_reference_t<decltype(std::declval<torch::optim::Optimizer&>().state())>;
+
+/// This process's states, on its device, however the saved run had spread them.
+inline OptimizerStates loaded_states(const Updater& updater, const SavedPart& saved,
+                                     const std::string& title) {
+  const auto& group = updater.replica->collectives;
+  const bool was_sharded = saved.shared.contains("sharding");
+  const auto shards = was_sharded ? saved.shards : std::vector{saved.shared};
+  const auto shardings = shardings_of(*updater.optimizer, group.size());
+  OptimizerStates states;
+  std::size_t unused = 0;
+  for (const auto& shard : shards) unused += shard.get<State>("state").tensors().size();
+  for (const auto& [name, parameter] : named_parameters_of(updater)) {
+    std::vector<State> shares;
+    const auto before = unused;
+    for (const auto& shard : shards)
+      unused -= shares.emplace_back(shard.get<State>("state/" + name)).tensors().size();
+    if (unused == before) continue;
+    const auto layout =
+        was_sharded ? StateLayout::loaded(
+                          saved.shared.get<std::vector<std::int64_t>>("sharding/" + name), title)
+                    : StateLayout();
+    const auto wanted =
+        updater.is_sharded() ? shardings.of(parameter) : Sharding{.owner = group.rank()};
+    const auto own = SavedShares(std::move(shares), layout, parameter, text_of(title, ": ", name))
+                         .part_for(wanted, group.rank());
+    if (own.tensors().empty()) continue;
+    states[parameter.unsafeGetTensorImpl()] = loaded_state(
+        *updater.optimizer, own, {name, wanted.part_of(parameter.detach(), group.rank())}, title);
   }
+  require(unused == 0, title, ": it trained parameters that it does not have now");
+  return states;
 }
 
 /// Checks a saved optimizer and moves its state to the device. The commit puts it in place.
-inline void load_optimizer(Updater& updater, const State& saved, Transaction& transaction) {
+inline void load_optimizer(Updater& updater, const SavedPart& part, Transaction& transaction) {
+  const auto& saved = part.shared;
   auto& optimizer = *updater.optimizer;
   const auto title = text_of("checkpoint: optimizer \"", updater.name, "\" does not match");
   require(saved.get<std::string>("class") == kind_of(optimizer), title, ": it was a ",
@@ -119,20 +170,13 @@ inline void load_optimizer(Updater& updater, const State& saved, Transaction& tr
   auto loose = match_weights(loose_among(parameters),
                              as_if_stored(saved.get<State>("loose").tensors()), title);
 
-  auto states = std::make_shared<std::remove_reference_t<decltype(optimizer.state())>>();
-  std::size_t used = 0;
-  for (const auto& [name, parameter] : parameters) {
-    const auto own = saved.get<State>("state/" + name);
-    if (own.tensors().empty()) continue;
-    used += own.tensors().size();
-    (*states)[parameter.unsafeGetTensorImpl()] =
-        loaded_state(optimizer, own, {name, parameter}, title);
-  }
-  require(used == saved.get<State>("state").tensors().size(), title,
-          ": it trained parameters that it does not have now");
+  const auto states = std::make_shared<OptimizerStates>(loaded_states(updater, part, title));
+  auto turn =
+      saved.contains("turn") ? saved.get<std::vector<double>>("turn") : std::vector<double>();
+  turn.resize(2);
 
   updater.rates.notice_changes(optimizer);
-  transaction.on_commit([&updater, states, loose = std::move(loose),
+  transaction.on_commit([&updater, states, turn, loose = std::move(loose),
                          updates = saved.get<std::int64_t>("updates"),
                          rates = updater.rates.loaded(saved.get<State>("rates")),
                          unit = saved.contains("group_unit") ? saved.get<double>("group_unit") : 0,
@@ -141,7 +185,8 @@ inline void load_optimizer(Updater& updater, const State& saved, Transaction& tr
     loose.run();
     updater.optimizer->state() = std::move(*states);
     updater.updates = updates;
-    updater.group_unit = unit;
+    if (updater.group) updater.group->unit = unit;
+    updater.turn = {static_cast<std::int64_t>(turn[0]), turn[1]};
     updater.rates = rates;
     updater.rates.write_to(*updater.optimizer);
     if (updater.loss_scale && scale.contains("scale")) updater.loss_scale->load(scale);

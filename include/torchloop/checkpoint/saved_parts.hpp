@@ -29,8 +29,11 @@ struct SavedOptimizer final : Saveable {
   explicit SavedOptimizer(Updater& given) : updater(given) {}
 
   void save(State& shared, State&) const override { save_optimizer(updater, shared); }
+  void save_shard(State& shard) const override {
+    if (updater.is_sharded()) save_states(updater, shard);
+  }
   void load(const SavedPart& saved, Transaction& transaction) override {
-    load_optimizer(updater, saved.shared, transaction);
+    load_optimizer(updater, saved, transaction);
   }
 
   Updater& updater;

@@ -3,13 +3,13 @@
 #include <map>
 #include <string>
 #include <torchloop/distributed/replica.hpp>
-#include <torchloop/io/stored.hpp>
+#include <torchloop/io/unread.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
 inline bool same_bits(const torch::Tensor& a, const torch::Tensor& b) {
   return a.sizes() == b.sizes() && a.dtype() == b.dtype() &&
-         bytes_of(as_stored(a)) == bytes_of(as_stored(b));
+         bytes_of(as_stored(values_of(a))) == bytes_of(as_stored(values_of(b)));
 }
 
 /// Puts `shown` in the place of a snapshot's weights, and keeps those that differ under "trained".

@@ -16,16 +16,19 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Parts under their keys, such as "model/net".
 using Saveables = std::vector<std::pair<std::string, std::shared_ptr<Saveable>>>;
 
-/// The first step of a save. All processes call this, and each gets the whole. The snapshot shares
-/// its tensors with the run, so it must be written, or copied, before training goes on.
+/// The first step of a save. All processes call this, and each gets the whole but for the others'
+/// shards. The snapshot shares its tensors with the run, so it must be written, or copied, before
+/// training goes on.
 inline State take_snapshot(const Saveables& parts, const Collectives& collectives) {
   State snapshot, own;
   collectives.on_all([&] {
     for (const auto& [key, part] : parts) {
-      State part_shared, part_own;
+      State part_shared, part_own, shard;
       part->save(part_shared, part_own);
       snapshot.set(key, part_shared);
       own.set(key, part_own);
+      part->save_shard(shard);
+      snapshot.set(text_of("shard/", collectives.rank(), '/', key), shard);
     }
   });
   const auto ranks = collectives.all_gather(own);
@@ -58,6 +61,8 @@ inline SavedPart saved_part(const State& snapshot, const std::string& key,
   for (auto rank = collectives.rank(); rank < ranks; rank += collectives.size()) {
     part.inherited.push_back(of_rank(rank));
   }
+  for (std::int64_t rank = 0; snapshot.contains("shard") && rank < ranks; ++rank)
+    part.shards.push_back(snapshot.get<State>(text_of("shard/", rank, '/', key)));
   if (ranks != collectives.size()) part.own = with_partial_sums_of(part.own, part.inherited);
   return part;
 }

@@ -33,6 +33,16 @@ class Collectives {
     return communicator_->all_reduce(as_real(tensor));
   }
 
+  /// Only for several processes.
+  Communicator& communicator() const { return *communicator_; }
+
+  /// Only for several processes: their tensors of one shape and type, as the rows of a matrix.
+  torch::Tensor all_gather_rows(const torch::Tensor& own) const {
+    auto all = at::empty({size(), own.numel()}, own.options());
+    communicator_->all_gather(all, own.contiguous().view(-1))();
+    return all;
+  }
+
   /// The sums of the processes' values.
   std::vector<double> all_reduce(std::vector<double> values) const {
     if (several()) {

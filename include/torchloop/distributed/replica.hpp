@@ -12,7 +12,9 @@
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
 #include <torchloop/distributed/batch_shares.hpp>
+#include <torchloop/distributed/buffer_watch.hpp>
 #include <torchloop/distributed/collectives.hpp>
+#include <torchloop/distributed/synced_norms.hpp>
 #include <torchloop/io/original_weights.hpp>
 #include <vector>
 
@@ -62,17 +64,6 @@ struct Replica {
     return all;
   }
 
-  /// A number that is the same on processes whose buffers can be sent to each other. It has 36
-  /// bits, so that a sum of many in double is exact.
-  static double layout_of(const Tensors& buffers) {
-    std::uint64_t hash = 0;
-    for (const auto& buffer : buffers) {
-      hash = derive_seed(hash, -1 - static_cast<std::int64_t>(buffer.scalar_type()));
-      for (const auto length : buffer.sizes()) hash = derive_seed(hash, length);
-    }
-    return static_cast<double>(hash >> 28U);
-  }
-
   /// Fails on all processes, with the first weight or line of `settings` in which they differ.
   void require_same(const std::string& settings = "") const {
     std::string description;
@@ -92,6 +83,7 @@ struct Replica {
     Tensors tensors;
     for (const auto& named : weights()) tensors.push_back(named.second);
     collectives.broadcast(tensors);
+    if (synced_norms) synced_norms->find_layers();
     if (!has_own_random && collectives.rank() > 0) fork_random_state(device, collectives.rank());
     aligned = has_own_random = true;
   }
@@ -132,15 +124,21 @@ struct Replica {
   torch::Device device;
   Precision precision;
   Collectives collectives;
+  bool shards_optimizers = false;
   std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
   std::vector<std::shared_ptr<torch::optim::Optimizer>> optimizers{};
   /// The models with `save_frozen` off, and those of them that have not begun to train.
   std::set<std::string> omitting{}, awaiting_originals{};
   OriginalWeights originals{};
+  BufferWatch buffer_watch{};
+  /// Null unless a model has `sync_batch_norm`, and there are several processes.
+  std::shared_ptr<SyncedNorms> synced_norms{};
   LateWarnings warnings{};
   BatchShares shares{collectives.size()};
   /// The fits that are between `on_fit_begin` and their end.
   int fits_training = 0;
+  /// With several processes, it counts each optimizer's first one of an update.
+  std::int64_t backward_passes = 0;
   /// The optimizer that is computing its loss again, or null.
   const torch::optim::Optimizer* closure_of = nullptr;
   bool aligned = false;
@@ -150,8 +148,11 @@ struct Replica {
 /// The models' buffers as they were, for taking a forward pass back.
 class SavedBuffers {
  public:
-  explicit SavedBuffers(const Replica& replica) {
+  /// With `but_synced`, the statistics that the whole group has computed stay.
+  explicit SavedBuffers(const Replica& replica, bool but_synced = false) {
     for (const auto& buffer : replica.buffers()) {
+      if (but_synced && replica.synced_norms && replica.synced_norms->is_statistic(buffer))
+        continue;
       saved_.emplace_back(buffer, buffer.detach().clone());
     }
   }

@@ -2,6 +2,7 @@
 
 #include <set>
 #include <string>
+#include <torchloop/autograd/batch_norm_override.hpp>
 #include <torchloop/graph/graph.hpp>
 #include <torchloop/graph/recorded_mode.hpp>
 
@@ -19,7 +20,11 @@ struct ModeFindings {
 /// LibTorch checks this in `torch::nn`, and not in the operator, which would store NaN.
 inline void require_several_values(torch::jit::Stack& stack) {
   const auto& input = stack[0].toTensor();
-  TORCH_CHECK(!stack[1].toBool() || input.dim() < 2 || input.numel() != input.size(1),
+  const auto given = [&](std::size_t i) {
+    return stack[i].isTensor() ? stack[i].toTensor() : torch::Tensor();
+  };
+  TORCH_CHECK(!stack[1].toBool() || input.dim() < 2 || input.numel() != input.size(1) ||
+                  BatchNormOverride::find(given(2), given(3)),
               "Expected more than 1 value per channel when training, got input size ",
               input.sizes());
   stack.clear();
@@ -57,9 +62,10 @@ class ModePass {
           use_in_evaluation(node.inputs[1], wrapped_number(0));
           for (const auto output : node.outputs) counters[output] = true;  // a norm may run twice
         } else if (const auto index = follow_mode(node); index && name == "aten::batch_norm") {
-          graph.nodes.push_back({.action = require_several_values,
-                                 .inputs = {node.inputs[0], node.inputs[*index]},
-                                 .module = node.module});
+          graph.nodes.push_back(
+              {.action = require_several_values,
+               .inputs = {node.inputs[0], node.inputs[*index], node.inputs[1], node.inputs[3]},
+               .module = node.module});
         }
       }
       graph.nodes.push_back(std::move(node));

@@ -7,7 +7,7 @@
 #include <string>
 #include <torchloop/core/state.hpp>
 #include <torchloop/core/weights.hpp>
-#include <torchloop/io/stored.hpp>
+#include <torchloop/io/unread.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -25,8 +25,8 @@ inline std::vector<Stored> as_if_stored(const auto& named_tensors) {
   stored.reserve(named_tensors.size());
   for (const auto& named : named_tensors) {
     torch::Tensor tensor = named.second;
-    stored.push_back(
-        {named.first, tensor.scalar_type(), tensor.sizes().vec(), [tensor] { return tensor; }});
+    stored.push_back({named.first, tensor.scalar_type(), tensor.sizes().vec(),
+                      [tensor] { return values_of(tensor); }});
   }
   return stored;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <string_view>
 #include <torchloop/core/weights.hpp>
+#include <torchloop/distributed/group_statistics.hpp>
 #include <torchloop/metrics/squared_error.hpp>
 #include <typeinfo>
 #include <unordered_set>
@@ -51,13 +52,34 @@ inline Tensors leaves_of(const torch::Tensor& loss) {
   return leaves;
 }
 
+inline bool is_group_sum(const AutogradNode& node) {
+  return typeid(node) == typeid(torch::autograd::CppNode<GroupSum>);
+}
+
+/// For a process whose loss counts for nothing, and may be NaN. Its rows have still shaped the
+/// others' BatchNorm statistics: this is a loss of 0 that leads to each of those sums. It is
+/// undefined where the graph has none.
+inline torch::Tensor zero_through_group_sums(const torch::Tensor& loss) {
+  torch::Tensor zero;
+  any_node(loss.defined() ? loss.grad_fn().get() : nullptr, [&](const AutogradNode& node) {
+    for (const auto& edge : node.next_edges()) {
+      if (!edge.function || !is_group_sum(*edge.function)) continue;
+      const auto stand_in = edge.function->input_metadata(0).zeros_like();
+      torch::autograd::impl::set_gradient_edge(stand_in, edge);
+      zero = zero.defined() ? zero + stand_in.sum() : stand_in.sum();
+    }
+    return false;
+  });
+  return zero.defined() ? zero * 0 : zero;
+}
+
 /// Whether a node's backward is the user's code. That may run a backward pass of its own, to
 /// parameters that the graph does not show, as activation checkpointing does.
 inline bool is_users_function(const AutogradNode& node) {
   const std::string_view mangled = typeid(node).name();
   return !mangled.starts_with("N5torch") ||
          (mangled.starts_with("N5torch8autograd7CppNode") &&
-          typeid(node) != typeid(torch::autograd::CppNode<SquaredError>));
+          typeid(node) != typeid(torch::autograd::CppNode<SquaredError>) && !is_group_sum(node));
 }
 
 /// What a backward pass needs to know of a loss's graph, from one walk over it.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <torchloop/core/scaling.hpp>
+#include <torchloop/distributed/collectives.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -14,17 +15,18 @@ struct Clipping {
 
   bool active() const { return max_value != off || max_norm != off || measure; }
 
-  /// Returns the norm before it was clipped, if it was needed or asked for.
-  torch::Tensor apply(const Tensors& gradients) const {
+  /// Returns the norm before it was clipped, if it was needed or asked for. With `shards`, the
+  /// gradients are this process's part of that group's.
+  torch::Tensor apply(const Tensors& gradients, const Collectives* shards = nullptr) const {
     if (max_value != off) {
       at::_foreach_clamp_min_(gradients, -max_value);
       at::_foreach_clamp_max_(gradients, max_value);
     }
     if (max_norm == off && !measure) return {};
-    if (max_norm != off && !gradients.front().is_cpu()) return clip_any_norm(gradients);
-    auto norm = at::linalg_vector_norm(at::stack(at::_foreach_norm(gradients)));
+    if (max_norm != off && !gradients.front().is_cpu()) return clip_any_norm(gradients, shards);
+    auto norm = joint_norm(at::_foreach_norm(gradients), 2, shards);
     if (max_norm == off) return norm;
-    if (!std::isfinite(norm.item<double>())) return clip_any_norm(gradients);
+    if (!std::isfinite(norm.item<double>())) return clip_any_norm(gradients, shards);
     at::_foreach_mul_(gradients, (max_norm / (norm + epsilon)).clamp_max(1));
     return norm;
   }
@@ -36,15 +38,20 @@ struct Clipping {
  private:
   static constexpr double epsilon = 1e-6;
 
+  static torch::Tensor joint_norm(const Tensors& norms, double order, const Collectives* shards) {
+    const auto own = at::linalg_vector_norm(at::stack(norms), order);
+    return shards != nullptr ? at::linalg_vector_norm(shards->all_gather_rows(own), order) : own;
+  }
+
   /// Also for gradients whose squares overflow. It sets them all to 0 where one is not finite. This
   /// takes more passes, but no decision on the host.
-  torch::Tensor clip_any_norm(const Tensors& given) const {
+  torch::Tensor clip_any_norm(const Tensors& given, const Collectives* shards) const {
     const auto gradients = as_real(given);
     const auto type = arithmetic_type_of(gradients);
     const auto norm_of_all = [&](double order) {
       Tensors filled;  // an empty tensor has no largest element
       std::ranges::copy_if(gradients, std::back_inserter(filled), &torch::Tensor::numel);
-      return at::linalg_vector_norm(at::stack(at::_foreach_norm(filled, order, type)), order);
+      return joint_norm(at::_foreach_norm(filled, order, type), order, shards);
     };
     // Powers of two, which round nothing, and leave the squares of the largest elements in range.
     const int exponent = type == torch::kDouble ? 400 : 40;

@@ -21,20 +21,21 @@ class CoverageCheck {
 
   void look_again() { most_unused_ = -1; }
 
-  /// After a backward pass. `loss` is undefined where its graph is not at hand.
+  /// After a backward pass, which gave the `unused` parameters no gradient. `loss` is undefined
+  /// where its graph is not at hand.
   void run(Replica& replica, const std::string& optimizer, const Tensors& parameters,
-           const torch::Tensor& loss) {
+           const Tensors& unused, const torch::Tensor& loss) {
     // A replaced parameter gets no more gradients, so only a new high needs the costly look.
-    const auto unused = std::ranges::count_if(parameters, is_unused);
-    if (unused <= most_unused_) return;
-    most_unused_ = unused;
+    if (std::ssize(unused) <= most_unused_) return;
+    most_unused_ = std::ssize(unused);
     const auto title = "optimizer \"" + optimizer + "\": ";
-    if (const auto names = left_out(replica, parameters); !names.empty()) {
+    if (const auto names = left_out(replica, parameters, unused); !names.empty()) {
       replica.warnings.give(
           title + "no optimizer trains " + c10::Join(", ", names) +
           ". Make the optimizer after replacing or adding a layer, or freeze that layer");
     }
-    if (const auto name = loss.defined() && unused > 0 ? bypassed(replica, parameters, loss) : "";
+    if (const auto name =
+            loss.defined() && !unused.empty() ? bypassed(replica, TensorSet(unused), loss) : "";
         !name.empty()) {
       replica.warnings.give(title + name +
                             " gets no gradient, while a similar tensor that is in no model does. "
@@ -43,8 +44,6 @@ class CoverageCheck {
   }
 
  private:
-  static bool is_unused(const torch::Tensor& parameter) { return !parameter.grad().defined(); }
-
   static TensorSet parameters_in_models(const Replica& replica) {
     TensorSet all;
     for (const auto& model : replica.models) {
@@ -54,12 +53,12 @@ class CoverageCheck {
   }
 
   /// The parameters that have taken the place of the optimizer's, or have joined them in a model.
-  std::vector<std::string> left_out(const Replica& replica, const Tensors& parameters) const {
+  std::vector<std::string> left_out(const Replica& replica, const Tensors& parameters,
+                                    const Tensors& unused) const {
     const TensorSet own(parameters), optimized(replica.optimized()),
         in_models(parameters_in_models(replica));
-    const bool has_orphans = std::ranges::any_of(parameters, [&](const torch::Tensor& parameter) {
-      return is_unused(parameter) && !in_models.contains(parameter);
-    });
+    const bool has_orphans = std::ranges::any_of(
+        unused, [&](const torch::Tensor& parameter) { return !in_models.contains(parameter); });
     std::vector<std::string> names;
     for (std::size_t i = 0; i < replica.models.size(); ++i) {
       const auto& [model, module] = replica.models[i];
@@ -77,14 +76,13 @@ class CoverageCheck {
   }
 
   /// A parameter whose layer's member was assigned anew, which leaves the old layer registered.
-  static std::string bypassed(const Replica& replica, const Tensors& parameters,
+  static std::string bypassed(const Replica& replica, const TensorSet& unused,
                               const torch::Tensor& loss) {
-    const TensorSet own(parameters), optimized(replica.optimized()),
-        in_models(parameters_in_models(replica));
+    const TensorSet optimized(replica.optimized()), in_models(parameters_in_models(replica));
     for (const auto& leaf : leaves_of(loss)) {
       if (leaf.dim() < 2 || optimized.contains(leaf) || in_models.contains(leaf)) continue;
       for (const auto& [name, parameter] : replica.parameters()) {
-        if (own.contains(parameter) && is_unused(parameter) && parameter.dim() == leaf.dim() &&
+        if (unused.contains(parameter) && parameter.dim() == leaf.dim() &&
             parameter.sizes().slice(1) == leaf.sizes().slice(1))
           return name;
       }

@@ -31,7 +31,7 @@ struct TotalWeight {
 /// reference is of the weights' own size: so nothing overflows, and one batch is not scaled at all.
 class WeightedGradients {
  public:
-  using Arrived = std::function<void(std::size_t, const torch::Tensor&)>;
+  using Arrived = std::function<void(std::size_t)>;
 
   /// With `alone`, no other process adds to these gradients.
   explicit WeightedGradients(bool alone) : alone_(alone) {}
@@ -43,20 +43,21 @@ class WeightedGradients {
   /// The `Weight::unit` that the weights are added up in, or 0.
   double unit() const { return unit_; }
   TotalWeight total() const {
-    return {on_device_.defined() ? Number(on_device_ + on_host_) : on_host_, shortfall_, summed_};
+    return {on_device_.defined() ? Number(on_device_ + on_host_) : on_host_, shortfall_,
+            summed_.value_or(false)};
   }
 
   void begin(const torch::optim::Optimizer& optimizer) {
     if (pending_) return;
     parameters_ = trainable_parameters(optimizer);
-    require(!parameters_.empty(), "backward: none of the optimizer's parameters needs a gradient");
+
     for (const auto& group : optimizer.param_groups()) {
       for (const auto& parameter : group.params()) parameter.mutable_grad().reset();
     }
     pending_ = true;
   }
 
-  /// `arrived`, if given, sees each gradient before it is added to its parameter's.
+  /// `arrived`, if given, gets each parameter's index just before its gradient is added.
   void backward(const BackwardPass& pass, const Weight& given, const torch::Tensor& loss_scale,
                 bool retain_graph, const Arrived& arrived) {
     const auto weight = in_units(given);
@@ -65,9 +66,8 @@ class WeightedGradients {
     std::shared_ptr<GradientHooks::Function> attached;
     if (arrived || !weight.on_host()) {
       attached = hooks_.attach(parameters_, [&](std::size_t index, const torch::Tensor& gradient) {
-        auto weighted = weight.on_host() ? gradient : weigh(gradient, weight.tensor());
-        if (arrived) arrived(index, weighted);
-        return weighted;
+        if (arrived) arrived(index);
+        return weight.on_host() ? gradient : weigh(gradient, weight.tensor());
       });
     }
     const auto& wide = pass.loss();
@@ -79,6 +79,13 @@ class WeightedGradients {
     pass.run(parameters_, seed, retain_graph);
     // A view of it may have become a parameter's gradient, which is changed in place.
     if (one.defined() && one.storage().use_count() == 1) one_ = std::move(one);
+  }
+
+  /// For a pass that has no weight, and brings gradients of the other processes' losses.
+  void follow(const BackwardPass& pass, const Weight& weight, bool retain_graph) {
+    in_units(weight);
+    reference_ = reference();
+    pass.run(parameters_, at::ones_like(pass.loss()), retain_graph);
   }
 
   /// Adds gradients that a captured step computed. They land at the same addresses in every
@@ -158,7 +165,8 @@ class WeightedGradients {
     shortfall_.reset();
     unapplied_fraction_.reset();
     reference_ = on_host_ = unit_ = 0;
-    pending_ = summed_ = borrows_ = false;
+    summed_.reset();
+    pending_ = borrows_ = false;
   }
 
  private:
@@ -173,7 +181,7 @@ class WeightedGradients {
   /// that adds nothing, and the one on the device may be undefined.
   std::pair<double, torch::Tensor> admit(const Number& count, const Weight& weight) {
     const bool first = reference_ == 0;
-    require(first || summed_ == weight.summed,
+    require(first || summed_.value_or(weight.summed) == weight.summed,
             "backward: one update cannot have both a loss that is a sum and one that is a mean");
     summed_ = weight.summed;
     if (const auto earlier = std::exchange(unapplied_fraction_, {}); earlier.defined()) {
@@ -242,7 +250,7 @@ class WeightedGradients {
   torch::Tensor on_device_, shortfall_, unapplied_fraction_, one_;
 
   bool alone_;
-  bool summed_ = false;
+  std::optional<bool> summed_;
   bool pending_ = false;
   bool borrows_ = false;
 };

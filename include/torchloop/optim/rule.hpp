@@ -14,7 +14,8 @@ namespace torchloop { inline namespace v1 {
 
 /// An optimizer as a struct with a `double lr` and `update(weight, gradient, state, rate) const`,
 /// which changes one weight in place. It may have a `double weight_decay`, which groups can set,
-/// and `check(weight) const`, which sees each weight when the optimizer is made.
+/// and `check(weight) const`, which sees each weight when the optimizer is made. With `static
+/// constexpr bool elementwise = true`, `shard_optimizers` may give it a flat part of a weight.
 template <class Rule>
 concept UpdateRule =
     std::copyable<Rule> && requires(const Rule& rule, torch::Tensor& weight, State& state) {
@@ -28,6 +29,7 @@ namespace detail {
 struct RuleOptions : torch::optim::OptimizerOptions {
   virtual void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state) const = 0;
   virtual const std::type_info& type() const = 0;
+  virtual bool is_elementwise() const = 0;
   double get_lr() const override { return rate; }
   void set_lr(double lr) override { rate = lr; }
 
@@ -44,6 +46,10 @@ struct RuleOptionsOf final : RuleOptions {
     rule.update(weight, gradient, state, rate);
   }
   const std::type_info& type() const override { return typeid(Rule); }
+  bool is_elementwise() const override {
+    if constexpr (requires { rule.elementwise; }) return rule.elementwise;
+    else return false;
+  }
 
   Rule rule;
 };

@@ -6,11 +6,11 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <torchloop/distributed/bucket_reducer.hpp>
 #include <torchloop/distributed/replica.hpp>
 #include <torchloop/optim/clipping.hpp>
 #include <torchloop/optim/coverage.hpp>
 #include <torchloop/optim/gradients.hpp>
+#include <torchloop/optim/group_average.hpp>
 #include <torchloop/optim/kinds.hpp>
 #include <torchloop/optim/lbfgs.hpp>
 #include <torchloop/optim/loss_scale.hpp>
@@ -38,13 +38,18 @@ class Updater {
         !needs_closure || replica->precision != Precision::fp16,
         "optimizer: LBFGS cannot search along gradients that overflow in fp16; use fp32 or bf16");
     if (replica->precision == Precision::fp16) loss_scale.emplace(replica->device);
-    if (replica->collectives.several()) {
-      reducer_ = std::make_unique<BucketReducer>(replica->collectives);
-    }
+    if (replica->shards_optimizers) require_shardable(name, *optimizer);
+    if (replica->collectives.several())
+      group = std::make_unique<GroupAverage>(*replica, *optimizer, gradients_,
+                                             [this] { return description(); });
     rates.notice_changes(*optimizer);
   }
 
+  Updater(const Updater&) = delete;
+  Updater& operator=(const Updater&) = delete;
+
   bool pending() const { return gradients_.pending(); }
+  bool is_sharded() const { return group && group->shards() != nullptr; }
   torch::Tensor scale() const { return loss_scale ? loss_scale->scale() : torch::Tensor(); }
 
   /// With `overlap`, gradients go to the other processes as they arrive.
@@ -53,20 +58,22 @@ class Updater {
     const bool counts = !adds_nothing(weight.count);
     if (counts) require_loss(loss);
     if (needs_closure) loss_.add(loss, weight);
-    last_unit_ = weight.unit;
+    if (group) group->last_unit = weight.unit;
     try {
       const Stashed own(*this);
+      require_parameters();
+      if (replica->synced_norms && backward_through_norms(loss, weight, retain_graph)) return;
       const BackwardPass pass(counts ? loss : at::zeros({}), *replica);
       WeightedGradients::Arrived arrived;
-      if (overlap && !pass.may_nest() && replica->collectives.several() && !reducer_->started()) {
-        prepare_reducer();
-        arrived = [this](std::size_t index, const torch::Tensor& gradient) {
-          reducer_->on_gradient(index, gradient, factor_to_send());
+      if (overlap && !pass.may_nest() && group && !group->reducer().started()) {
+        group->prepare();
+        arrived = [this](std::size_t index) {
+          group->reducer().on_gradient(index, group->factor());
         };
       }
       gradients_.backward(pass, weight, scale(), retain_graph, arrived);
-      if (counts) coverage.run(*replica, name, gradients_.parameters(), loss);
-      if (arrived) reducer_->start(factor_to_send());
+      if (arrived) group->reducer().start(group->factor());
+      if (counts) check_coverage(loss);
     } catch (...) {
       discard();  // some parameters have this batch's gradient, and some do not
       throw;
@@ -79,10 +86,11 @@ class Updater {
     if (is_in_anothers_closure()) return;
     if (needs_closure) loss_.add(loss, weight);
     const bool counts = !adds_nothing(weight.count);
-    last_unit_ = weight.unit;
+    if (group) group->last_unit = weight.unit;
     const Stashed own(*this);
+    require_parameters();
     gradients_.accept(gradients, weight, lent);
-    if (counts) coverage.run(*replica, name, gradients_.parameters(), {});
+    if (counts) check_coverage({});
   }
 
   /// Before the memory of the gradients that `accept` was lent is used again.
@@ -92,25 +100,32 @@ class Updater {
     gradients_.give_back();
   }
 
-  /// Sums across processes, divides, checks for overflow, clips, updates and clears.
-  void update(Closure closure) {
+  /// With several processes: sends the gradients off, and appends what `update` needs the sums of.
+  void start_update(std::vector<double>& numbers) {
+    const NoAutocast no_autocast;
+    const torch::NoGradGuard no_gradients;
+    const Stashed own(*this);
+    group->start(numbers);
+  }
+
+  /// Sums across processes, divides, checks for overflow, clips, updates and clears. Without the
+  /// `sums` of `start_update`, several processes exchange them here.
+  void update(Closure closure, std::span<const double> sums = {}) {
     try {
       const NoAutocast no_autocast;
       const torch::NoGradGuard no_gradients;
       std::optional<Stashed> own(std::in_place, *this);
       replica->before_update(*optimizer);
-      const auto buffers = replica->collectives.several() ? replica->buffers() : Tensors();
       const auto again = [&] {
         gradients_.drop_gradients();
         own.reset();
         discard();
         run_closure(closure);
         own.emplace(*this);
-        return averaged(buffers);
+        return averaged({});
       };
-      if (const auto gradients = averaged(buffers); !gradients.empty()) apply(gradients, again);
+      if (const auto gradients = averaged(sums); !gradients.empty()) apply(gradients, again);
       gradients_.drop_gradients();
-      replica->collectives.broadcast(buffers);
     } catch (...) {
       discard();
       throw;
@@ -122,7 +137,7 @@ class Updater {
     gradients_.clear();
     loss_ = {};
     direct_step = nullptr;
-    if (reducer_) reducer_->abandon();
+    if (group) group->reducer().reset();
   }
 
   std::string description() {
@@ -130,10 +145,11 @@ class Updater {
     auto text = plain_stream();
     text.precision(15);
     text << "optimizer " << name << ": " << kind_of(*optimizer) << " at update " << updates
-         << ", clipped at " << clipping.max_norm << " and " << clipping.max_value << '\n';
-    for (auto& group : optimizer->param_groups()) {
-      text << "optimizer " << name << ": lr " << group.options().get_lr() << " and the options "
-           << c10::ArrayRef(fixed_options_of(group.options())) << '\n';
+         << ", clipped at " << clipping.max_norm << " and " << clipping.max_value
+         << (is_sharded() ? ", sharded\n" : "\n");
+    for (auto& each : optimizer->param_groups()) {
+      text << "optimizer " << name << ": lr " << each.options().get_lr() << " and the options "
+           << c10::ArrayRef(fixed_options_of(each.options())) << '\n';
     }
     for (const auto& parameter : trainable_parameters(*optimizer)) {
       text << "optimizer " << name << ": a parameter of shape " << parameter.sizes() << '\n';
@@ -154,9 +170,17 @@ class Updater {
   std::optional<LossScale> loss_scale;
   std::int64_t updates = 0;
   torch::Tensor gradient_norm;
-  /// The `Weight::unit` in which several processes add up their weights, or 0 before they have
-  /// agreed on one. It decides how the sums round, so checkpoints keep it.
-  double group_unit = 0;
+  /// With several processes.
+  std::unique_ptr<GroupAverage> group;
+  /// Where an update's gradients of several optimizers leave in a fixed order: see
+  /// group_update.hpp.
+  struct Turn {
+    /// The updates in a row that it had a part in, and its place in the last one's backward passes.
+    std::int64_t streak = 0;
+    double place = 0;
+  } turn;
+  /// The runtime's count of backward passes at its first one of this update.
+  std::int64_t first_pass = 0;
   /// Whether another optimizer trains one of these parameters too.
   bool shares_parameters = false;
   /// Set by a captured step, and never unset: a recorded update reads its rate in fp32, so going
@@ -171,6 +195,8 @@ class Updater {
   class Stashed {
    public:
     explicit Stashed(Updater& updater) : updater_(updater) {
+      if (updater_.group && !updater_.pending())
+        updater_.first_pass = ++updater_.replica->backward_passes;
       updater_.gradients_.begin(*updater_.optimizer);
       swap();
     }
@@ -203,58 +229,60 @@ class Updater {
     closure();
   }
 
-  void prepare_reducer() {
-    replica->align_once();
-    if (group_unit == 0) group_unit = replica->collectives.largest(last_unit_ > 0 ? last_unit_ : 1);
-    if (!reducer_->set_parameters(gradients_.parameters())) return;
-    replica->collectives.require_same(description());
-    // `align` covers the models, but an optimizer may also train tensors that are in none.
-    replica->collectives.broadcast(gradients_.parameters());
+  void require_parameters() const {
+    require(!gradients_.parameters().empty(),
+            "backward: none of the optimizer's parameters needs a gradient");
   }
 
-  double to_group_units() const {
-    return gradients_.unit() == 0 ? 1 : gradients_.unit() / group_unit;
-  }
-
-  /// Turns this process's gradients into its part of sum(w g), with w in the group's units.
-  double factor_to_send() const { return gradients_.reference() * to_group_units(); }
-
-  /// Leaves the whole group's mean in the parameters, and returns the sum of its weights.
-  double average_over_group(const Tensors& buffers) {
-    if (!reducer_->started()) prepare_reducer();
-    const auto own = gradients_.total();
-    const double layout = Replica::layout_of(buffers);
-    const auto sums = reducer_->finish(
-        factor_to_send(), {own.count.value() * to_group_units(), own.shortfall.defined() ? 1. : 0.,
-                           own.summed ? 1. : 0., layout});
-    // A forward pass may have resized a buffer, and a transport would then write past its end.
-    if (sums[3] != layout * static_cast<double>(replica->collectives.size()))
-      replica->require_same();
-    TotalWeight all{.count = sums[0], .summed = sums[2] > 0};
-    if (sums[1] > 0) {
-      all.shortfall = own.shortfall.defined()
-                          ? own.shortfall * to_group_units()
-                          : Number(0).to(replica->device, wide_float(replica->device));
-      replica->collectives.start_all_reduce(all.shortfall)();
+  void check_coverage(const torch::Tensor& loss) {
+    const auto& parameters = gradients_.parameters();
+    const bool has_sent = group && group->reducer().started();
+    Tensors unused;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (has_sent ? !group->reducer().has_gradient(i) : !parameters[i].grad().defined())
+        unused.push_back(parameters[i]);
     }
-    if (sums[0] > 0) reducer_->hand_back(all.factor(1, sums[0]));
-    return sums[0];
+    coverage.run(*replica, name, parameters, unused, loss);
+  }
+
+  /// Returns false for a loss that depends on no other process. Otherwise the processes' gradients
+  /// meet inside the pass, so each must run it, and must have its weight in them from the start.
+  bool backward_through_norms(const torch::Tensor& loss, Weight weight, bool retain_graph) {
+    const auto zero = zero_through_group_sums(loss);
+    if (!zero.defined()) return false;
+    group->prepare();
+    auto& factor = replica->synced_norms->group().factor;
+    factor = [this] { return group->factor(); };
+    const auto ended = c10::make_scope_exit([&] { factor = nullptr; });
+    weight.count = weight.count.value();
+    if (adds_nothing(weight.count)) {
+      gradients_.follow(BackwardPass(zero, *replica), weight, retain_graph);
+      return true;
+    }
+    gradients_.backward(BackwardPass(loss, *replica), weight, scale(), retain_graph, {});
+    check_coverage(loss);
+    return true;
   }
 
   /// The gradients of this update, or none where it is skipped.
-  Tensors averaged(const Tensors& buffers) {
-    const bool several = replica->collectives.several();
-    const auto weight = several ? TotalWeight{average_over_group(buffers)} : gradients_.total();
-    auto gradients = gradients_.list();
+  Tensors averaged(std::span<const double> sums) {
+    std::vector<double> numbers;
+    if (group && sums.empty()) {
+      group->start(numbers);
+      sums = numbers = replica->collectives.all_reduce(std::move(numbers));
+    }
+    const auto weight = group ? TotalWeight{sums[0]} : gradients_.total();
+    auto gradients = group ? group->finish(sums) : gradients_.list();
     if (gradients.empty()) return {};
 
     const auto overflow = loss_scale ? loss_scale->unscale(gradients) : torch::Tensor();
+    if (loss_scale && is_sharded()) replica->collectives.start_all_reduce(overflow)();
     const auto [count, overflowed] = read_together(weight.count, overflow);
     require_not_negative("backward", "the sum of the weights", count);
     if (count == 0) return {};
     if (loss_scale) loss_scale->adapt(overflow, overflowed);
     if (overflowed) return {};
-    if (!several) detail::scale(gradients, weight.factor(gradients_.reference(), count));
+    if (!group) detail::scale(gradients, weight.factor(gradients_.reference(), count));
     return gradients;
   }
 
@@ -272,7 +300,8 @@ class Updater {
             "\" was given a new schedule while the run trained, and a checkpoint cannot hold a "
             "function. "
             "Set that schedule again in on_fit_begin, or use one schedule for the whole fit");
-    if (std::ranges::any_of(gradients, &torch::Tensor::is_complex)) {
+    if (std::ranges::any_of(is_sharded() ? gradients_.parameters() : gradients,
+                            &torch::Tensor::is_complex)) {
       require_support_of_complex(*optimizer);
       require(clipping.max_value == Clipping::off,
               "clip_value: complex gradients have no order; use clip_norm");
@@ -280,7 +309,11 @@ class Updater {
     rates.apply(*optimizer, updates);
     const bool recorded = capturer && gradients.front().device() == replica->device;
     auto* fused = recorded ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
-    if (fused != nullptr) {
+    if (is_sharded()) {
+      gradient_norm = clipping.apply(gradients, &replica->collectives);
+      step_on_parts(*optimizer, group->shards()->parts());
+      group->shards()->gather_weights();
+    } else if (fused != nullptr) {
       gradient_norm = graph_.run(*capturer, *fused, clipping, gradients);
     } else {
       gradient_norm = clipping.apply(gradients);
@@ -310,9 +343,8 @@ class Updater {
 
   WeightedGradients gradients_;
   UpdateLoss loss_;
-  std::unique_ptr<GradientReducer> reducer_;  // with several processes
+
   UpdateGraph graph_;
-  double last_unit_ = 0;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/batch_operations.hpp>
@@ -17,6 +18,9 @@ struct ModelOptions {
   /// With false, checkpoints hold only a checksum of each weight that has not changed since
   /// training began, and callbacks do not copy it. A resumed program must start from the same ones.
   bool save_frozen = true;
+  /// With several processes, its BatchNorm layers train on the statistics of the whole group's
+  /// batch.
+  bool sync_batch_norm = false;
 };
 
 namespace detail {
@@ -25,6 +29,8 @@ struct ModelState {
   torch::Device device;
   Precision precision;
   ModelOptions options;
+  /// Under `sync_batch_norm`: see `SyncedNorms::allow_one_sample`.
+  std::function<std::shared_ptr<void>()> allow_one_sample{};
 };
 
 /// Turns what `Runtime::model` is given into a shared module. `script.hpp` adds a case.
@@ -58,6 +64,16 @@ inline torch::Tensor channels_last(const torch::Tensor& tensor) {
 }
 
 template <class T>
+bool has_one_sample(const T& argument) {
+  if constexpr (BatchLike<T> && std::copy_constructible<T>) {
+    auto batch = argument;
+    return sample_count(batch) == 1;
+  } else {
+    return false;
+  }
+}
+
+template <class T>
 decltype(auto) laid_out(T&& argument, bool as_channels_last) {
   if constexpr (std::same_as<std::remove_cvref_t<T>, torch::Tensor>) {
     return as_channels_last && argument.defined() ? channels_last(argument)
@@ -78,6 +94,9 @@ class Model {
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     const auto scope = detail::autocast_unless_fp32(state_.device, state_.precision);
+    const auto allowed = state_.allow_one_sample && (detail::has_one_sample(arguments) || ...)
+                             ? state_.allow_one_sample()
+                             : nullptr;
     try {
       using Output =
           decltype(module_->forward(detail::laid_out(std::declval<Arguments>(), false)...));
@@ -106,8 +125,8 @@ class Model {
  private:
   friend detail::Access;
 
-  Model(std::shared_ptr<Module> module, const detail::ModelState& state)
-      : module_(std::move(module)), state_(state) {}
+  Model(std::shared_ptr<Module> module, detail::ModelState state)
+      : module_(std::move(module)), state_(std::move(state)) {}
 
   template <class Output>
   Output finished(Output output) const {

@@ -129,7 +129,7 @@ TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) cons
                   "\" has had no backward since its last step; call opt.backward(loss), not "
                   "loss.backward()");
   if (runtime && !step) runtime->note_own_update();
-  state_->update(closure);
+  detail::update_one(state_, step ? runtime->optimizers : detail::Updaters(), closure);
 }
 
 TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule) const {

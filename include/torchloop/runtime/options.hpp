@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <torchloop/core/state.hpp>
 #include <torchloop/device/devices.hpp>
@@ -20,6 +21,9 @@ struct RuntimeOptions {
   std::optional<std::uint64_t> seed{};
   /// The processes that train together: `join()` or `alone()`.
   std::optional<Group> group{};
+  /// Has each process keep and update only its share of every optimizer's state. Checkpoints then
+  /// have a part for each process.
+  bool shard_optimizers = false;
 };
 
 /// Options of `Runtime::save`.
@@ -28,6 +32,12 @@ struct SaveOptions {
   /// as those that a validation saw. The models' own are saved too, and training goes on from
   /// those.
   State weights{};
+  /// Returns once the state is copied to the host, and writes it on another thread. A write that
+  /// fails throws from the next `save`, `load` or `wait_for_saves`, or at the end of `fit`.
+  bool background = false;
+  /// Run on rank 0 just before the file is written, and once it has its name. In the background
+  /// they run on that thread, and must not use the runtime.
+  std::function<void()> before_write{}, after_write{};
 };
 
 }}  // namespace torchloop::v1

@@ -30,7 +30,8 @@ struct RuntimeState;
 
 /// A device, a precision and a group of processes, with the models and optimizers that train
 /// there. Copies share all of it. With several processes, all must call `batches`, `sum`,
-/// `broadcast`, `on_rank_zero`, `save` and `load` together, and not from inside a step.
+/// `broadcast`, `on_rank_zero`, `save`, `wait_for_saves` and `load` together, and not from inside a
+/// step.
 class Runtime {
  public:
   /// Chooses the device, joins the group, and seeds LibTorch if a seed is given.
@@ -57,10 +58,9 @@ class Runtime {
                   "a model must be a torch::nn::Module, a holder such as torch::nn::Sequential, or "
                   "a shared_ptr to a module; for TorchScript, include <torchloop/script.hpp>");
     auto shared = detail::Adopt<Module>::shared(std::move(module));
-    add_model(name, shared, options);
+    auto state = add_model(name, shared, options);
     using Handle = Model<typename decltype(shared)::element_type>;
-    return detail::Access::make<Handle>(std::move(shared),
-                                        detail::ModelState{device(), precision(), options});
+    return detail::Access::make<Handle>(std::move(shared), std::move(state));
   }
 
   /// Makes `SGD`, `Adam` or `AdamW` for a model, a list of parameters, or a braced list of those
@@ -171,6 +171,10 @@ class Runtime {
   /// Writes all state to one checkpoint, atomically.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
 
+  /// Waits until all background saves are whole on disk, and frees their copies. A `fit` does so
+  /// when it ends.
+  void wait_for_saves() const;
+
   /// Restores every model, optimizer and tracked object that this runtime has by now, or fails
   /// with nothing changed. Other parts of the checkpoint are left aside. Trainers get their
   /// progress, also those made later, unless the runtime has no optimizer yet.
@@ -179,8 +183,8 @@ class Runtime {
  private:
   friend detail::Access;
 
-  void add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module,
-                 const ModelOptions& options) const;
+  detail::ModelState add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module,
+                               const ModelOptions& options) const;
   void add_tracked(detail::Tracked tracked) const;
   detail::Next<detail::AnyBatch> open_pass(std::shared_ptr<detail::BatchStream> stream) const;
   void sum_in_place(detail::Sum& total) const;

@@ -34,22 +34,36 @@ TORCHLOOP_INLINE void Runtime::synchronize() const {
   state_->replica->warnings.read_conditions();
 }
 
-TORCHLOOP_INLINE void Runtime::add_model(const std::string& name,
-                                         std::shared_ptr<torch::nn::Module> module,
-                                         const ModelOptions& options) const {
+TORCHLOOP_INLINE detail::ModelState Runtime::add_model(const std::string& name,
+                                                       std::shared_ptr<torch::nn::Module> module,
+                                                       const ModelOptions& options) const {
   detail::require_new_name("model", name, models().contains(name));
   detail::require(module != nullptr, "model: \"", name, "\" is null");
+  if (options.sync_batch_norm) detail::require_syncable_norms(name, *module);
   detail::move_to(device(), *module);
   if (options.channels_last) {
     for (const auto& parameter : module->parameters()) {
       parameter.set_data(detail::channels_last(parameter.detach()));
     }
   }
-  state_->replica->models.emplace_back(name, std::move(module));
-  state_->replica->aligned = false;
-  if (options.save_frozen) return;
-  state_->replica->omitting.insert(name);
-  state_->replica->awaiting_originals.insert(name);
+  auto& replica = *state_->replica;
+  replica.models.emplace_back(name, module);
+  replica.aligned = false;
+  if (!options.save_frozen) {
+    replica.omitting.insert(name);
+    replica.awaiting_originals.insert(name);
+  }
+  detail::ModelState state{device(), precision(), options};
+  if (options.sync_batch_norm && size() > 1) {
+    if (!replica.synced_norms)
+      replica.synced_norms = std::make_shared<detail::SyncedNorms>(replica.collectives);
+    replica.synced_norms->add(std::move(module));
+    state.allow_one_sample = [weak = std::weak_ptr(replica.synced_norms)] {
+      const auto norms = weak.lock();
+      return norms ? norms->allow_one_sample() : nullptr;
+    };
+  }
+  return state;
 }
 
 TORCHLOOP_INLINE Optimizer Runtime::optimizer(
@@ -175,22 +189,22 @@ TORCHLOOP_INLINE void Runtime::on_rank_zero(const std::function<void()>& work) c
 
 TORCHLOOP_INLINE void Runtime::save(const std::filesystem::path& path,
                                     const SaveOptions& options) const {
-  const auto& collectives = detail::outside_step(*state_, "save");
-  state_->replica->warnings.read_conditions();
-  state_->check_steps();
-  auto snapshot = detail::snapshot_of(*state_);
-  collectives.on_rank_zero([&] {
-    detail::show_other_weights(snapshot, *state_->replica, options.weights);
-    detail::write_checkpoint(path, detail::without_what_is_known(snapshot, *state_->replica))
-        .commit();
-  });
+  detail::outside_step(*state_, "save");
+  detail::save_runtime(*state_, path, options);
+}
+
+TORCHLOOP_INLINE void Runtime::wait_for_saves() const {
+  detail::outside_step(*state_, "wait_for_saves");
+  state_->writer.wait();
+  state_->writer.free_memory();
 }
 
 TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
-  State snapshot;
-  detail::outside_step(*state_, "load").on_all([&] {
-    snapshot = detail::read_checkpoint(detail::as_it_was_then(path, state_->phases));
-  });
+  const auto& collectives = detail::outside_step(*state_, "load");
+  state_->writer.wait();
+  std::filesystem::path meant;
+  collectives.on_all([&] { meant = detail::as_it_was_then(path, state_->phases); });
+  const auto snapshot = detail::read_checkpoint(meant, collectives);
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
   const auto trained = state_->optimizers.empty() ? State() : snapshot.get<State>("trained");
   state_->phases.set_aside = {*state_->replica, trained};

@@ -8,9 +8,10 @@
 #include <torchloop/checkpoint/run_changes.hpp>
 #include <torchloop/checkpoint/saveable.hpp>
 #include <torchloop/checkpoint/tracked.hpp>
+#include <torchloop/checkpoint/writer.hpp>
 #include <torchloop/io/safetensors.hpp>
 #include <torchloop/metrics/goal.hpp>
-#include <torchloop/optim/updater.hpp>
+#include <torchloop/optim/group_update.hpp>
 #include <unordered_set>
 #include <vector>
 
@@ -112,18 +113,16 @@ struct RuntimeState {
 
   /// Updates each optimizer that has gradients on any process. `closure` computes them again.
   void update_pending(Closure closure) const {
-    const bool asks = collectives().several() && optimizers.size() > 1;
-    std::vector<double> pending;
-    if (asks) {
-      for (const auto& optimizer : optimizers) pending.push_back(optimizer->pending());
-      pending = collectives().all_reduce(std::move(pending));
+    if (collectives().several()) {
+      const GroupUpdate update(*replica, optimizers, expected_among(optimizers));
+      update.note_turns();
+      return update.run(closure);
     }
     // Those with a closure go first, while the other weights are as its first run saw them.
     for (const bool with_closure : {true, false}) {
-      for (std::size_t i = 0; i < optimizers.size(); ++i) {
-        auto& optimizer = *optimizers[i];
-        const bool due = asks ? pending[i] > 0 : optimizer.pending() || collectives().several();
-        if (due && optimizer.needs_closure == with_closure) optimizer.update(closure);
+      for (const auto& optimizer : optimizers) {
+        if (optimizer->pending() && optimizer->needs_closure == with_closure)
+          optimizer->update(closure);
       }
     }
   }
@@ -168,6 +167,7 @@ struct RuntimeState {
   Feeds feeds{};
   /// Those of compiled steps, which throw where the run has gone wrong.
   std::vector<std::weak_ptr<std::function<void()>>> step_checks{};
+  CheckpointWriter writer{replica->collectives};
 };
 
 }}}  // namespace torchloop::v1::detail

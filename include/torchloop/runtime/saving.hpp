@@ -6,6 +6,7 @@
 #include <torchloop/checkpoint/omitted.hpp>
 #include <torchloop/checkpoint/saved_parts.hpp>
 #include <torchloop/checkpoint/snapshot.hpp>
+#include <torchloop/runtime/options.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
 #include <vector>
 
@@ -47,6 +48,39 @@ inline State snapshot_of(RuntimeState& runtime) {
                runtime.changes.saved(/*with_modes=*/runtime.phases.fits_to_save.has_value()));
   if (runtime.phases.fits_to_save) snapshot.set("fits", *runtime.phases.fits_to_save);
   return snapshot;
+}
+
+/// See `Runtime::save`.
+inline void save_runtime(RuntimeState& runtime, const std::filesystem::path& path,
+                         const SaveOptions& options) {
+  const auto& collectives = runtime.collectives();
+  // The saves of one `on_save` are of one moment, and queue up.
+  if (!runtime.phases.fits_to_save) runtime.writer.wait();
+  runtime.replica->warnings.read_conditions();
+  runtime.check_steps();
+  const auto snapshot = snapshot_of(runtime);
+  // The working folder may change before a thread comes to write.
+  CheckpointWrite job{
+      .path = options.background && !path.empty() ? std::filesystem::absolute(path) : path,
+      .rank = collectives.rank(),
+      .before = options.before_write,
+      .after = options.after_write};
+  for (const auto& [key, tensor] : snapshot.tensors()) {
+    if (key.starts_with("shard/")) job.shard.set(key, tensor);
+    else if (job.rank == 0) job.whole.set(key, tensor);
+  }
+  const auto token = std::ranges::any_of(runtime.optimizers, &Updater::is_sharded)
+                         ? collectives.all_gather(PartsFolder::new_token()).front()
+                         : "";
+  collectives.on_all([&] {
+    require(path.has_filename(), "cannot write \"", path.string(), "\": it names no file");
+    if (!token.empty()) job.parts.emplace(path, token).name_in(job.whole);
+    if (job.rank > 0) return;
+    show_other_weights(job.whole, *runtime.replica, options.weights);
+    job.whole = without_what_is_known(job.whole, *runtime.replica);
+  });
+  if (options.background) runtime.writer.start(std::move(job));
+  else runtime.writer.write(job);
 }
 
 /// How much of a snapshot a runtime takes.

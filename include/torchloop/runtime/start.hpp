@@ -41,7 +41,8 @@ inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options
                                 group.place.size > 1 ? group.connect(device) : nullptr);
   if (options.seed) at::manual_seed(*options.seed);
   return std::make_shared<RuntimeState>(
-      std::make_shared<Replica>(Replica{device, options.precision, collectives}),
+      std::make_shared<Replica>(
+          Replica{device, options.precision, collectives, options.shard_optimizers}),
       why_chosen(options.device, device));
 }
 

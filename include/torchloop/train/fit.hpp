@@ -92,6 +92,7 @@ class Fit {
 
   void begin() {
     if (stage_ == Stage::held_back) return;
+    trainer_->runtime_state().writer.wait();
     if (!trainer_->resumed_from.empty()) trainer_->make_last_stop_final();
     trainer_->replica().keep_originals(/*with_buffers=*/true);
     fit_.setting_up = true;
@@ -157,12 +158,14 @@ class Fit {
     fit_.requests.save = true;
     act_on_requests(*trainer_);
     record_provisionally();
+    trainer_->runtime.wait_for_saves();
 
     // An unfinished fit must not go on from weights that `on_fit_end` puts in the models.
     const bool unfinished = fit_.interrupted;
     const auto trained = unfinished ? snapshot_sharing_unchanged(trainer_->runtime) : State();
     const auto stopped_by = fit_.requests.stop;
     trainer_->notify(&Callback::on_fit_end);
+    trainer_->runtime.wait_for_saves();  // of those hooks
     record_late_means(*trainer_, /*provisional=*/true);
     record_any_given_values(*trainer_);
     fit_.recorded_means.reset();
@@ -204,6 +207,8 @@ class Fit {
 
   void abort() {
     leave();
+    trainer_->runtime_state().writer.wait_alone();
+    trainer_->runtime_state().writer.free_memory();
     trainer_->roll_back();
     trainer_->callbacks.undo(&Callback::on_fit_abort, *trainer_->run);
   }

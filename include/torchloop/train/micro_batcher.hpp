@@ -28,6 +28,7 @@ class MicroBatcher {
   /// `before_update` says that an update follows this batch.
   void run(const StepFunction& function, const StepState& state, const AnyBatch& batch,
            bool before_update) {
+    if (state.training && state.runtime->replica->synced_norms) require_one_pass_each(batch);
     // Copies, since a range may refill its memory, and a step may change its batch in place.
     if (automatic_ || (state.training && state.runtime->any_needs_closure()))
       kept_.push_back(batch.clone());
@@ -48,7 +49,7 @@ class MicroBatcher {
     // If that fails on one process, the others must hear of it before they wait for its gradients.
     if (may_starve_batch_norm(state, batch))
       state.runtime->collectives().on_all([&] { work(/*overlap=*/false); });
-    else work(before_update && state.runtime->optimizers.size() == 1);
+    else work(/*overlap=*/before_update);
   }
 
   /// Runs the batches since `forget_batches` once more, and drops what the step reports.
@@ -78,6 +79,16 @@ class MicroBatcher {
     State random;
     RuntimeState::UpdateCounts updates;
   };
+
+  /// The processes meet in each synced BatchNorm, so each must run the step exactly once.
+  void require_one_pass_each(const AnyBatch& batch) const {
+    require(!automatic_ && limit_ == 0,
+            "sync_batch_norm: micro_batch would take the statistics of slices, which differ in "
+            "number between processes. Use a smaller batch_size with accumulate, or recompute");
+    require(!batch.info.some_have_none,
+            "sync_batch_norm: a process has had no batch in this epoch, so it has none to run "
+            "BatchNorm on. Give each process at least one");
+  }
 
   /// Whether some process may have to run BatchNorm on one sample. All give the same answer.
   bool may_starve_batch_norm(const StepState& state, const AnyBatch& batch) {
@@ -143,11 +154,17 @@ class MicroBatcher {
     const auto samples = batch.info.samples;
     state.batch = batch.info;
     auto& running = runtime.running_step.emplace(RunningStep{samples, what_bars_updates(state)});
-    const auto left = c10::make_scope_exit([&] { runtime.running_step.reset(); });
+    const auto& norms = replica.synced_norms;
+    const auto one_sample_allowed = norms && samples <= 1 ? norms->allow_one_sample() : nullptr;
+    if (norms) norms->group().has_filler = samples == 0;
+    const auto left = c10::make_scope_exit([&] {
+      runtime.running_step.reset();
+      if (norms) norms->group().has_filler = false;
+    });
     // A filler is run so that whatever the step function counts stays the same on all processes.
     // It must leave no trace in the buffers or the generators.
     if (samples == 0 && !batch.empty() && state.training && replica.collectives.several()) {
-      const SavedBuffers buffers(replica);
+      const SavedBuffers buffers(replica, /*but_synced=*/true);
       const auto random = random_state(replica.device);
       auto step = Access::make<Step>(state);
       function(step, batch, 0, 0);

@@ -35,6 +35,7 @@ inline bool agree_on_requests(TrainerState& trainer) {
 inline void run_save_hooks(TrainerState& trainer) {
   auto& requests = trainer.fit.requests;
   const auto stop = requests.stop;  // as agreed
+  trainer.runtime_state().writer.wait();
   trainer.remember_training_data();
   requests.abandon_save = false;
   trainer.notify(&Callback::before_save);

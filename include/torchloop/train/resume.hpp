@@ -100,7 +100,7 @@ class Resumption {
         const auto key = "model/" + name;
         if (newest_->contains(key) && newest_->get(key).sizes() == tensor.sizes()) {
           trainer_.replica().originals.release(tensor);
-          overwrite(tensor, newest_->get(key));
+          overwrite(tensor, values_of(newest_->get(key)));
         }
       }
     }

@@ -119,9 +119,16 @@ TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer
   const auto& updater = Access::state(optimizer);
   require(updater->replica == step.runtime->replica, "minimize: optimizer \"", updater->name,
           "\" belongs to another Runtime than this Trainer");
-  if (!step.training || step.samples == 0) return;
-  if (step.tape != nullptr) step.tape->minimize(updater, loss, weight, retain_graph);
-  else updater->backward(loss, weight.value_or(Number(step.samples)), retain_graph, step.overlap);
+  if (!step.training) return;
+  if (step.samples == 0) {
+    if (updater->replica->synced_norms)
+      updater->backward(loss, Number(0), retain_graph, /*overlap=*/false);
+  } else if (step.tape != nullptr) {
+    step.tape->minimize(updater, loss, weight, retain_graph);
+  } else {
+    updater->backward(loss, weight.value_or(Number(step.samples)), retain_graph,
+                      step.overlap && is_next_to_send(step.runtime->optimizers, *updater));
+  }
 }
 
 TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const Number& value,

@@ -242,7 +242,7 @@ struct TrainerState final : Saveable {
 
  private:
   void take_over(const SavedPart& saved) {
-    const auto& [shared, own, inherited, new_rank] = saved;
+    const auto &shared = saved.shared, &own = saved.own;
     const auto count = [](const State& from, const char* name) {
       return from.get<std::int64_t>(name);
     };
@@ -252,7 +252,7 @@ struct TrainerState final : Saveable {
                 .position = {count(shared, "epochs"), count(own, "epoch_batches"),
                              count(own, "epoch_samples")},
                 .stream = own.get<State>("epoch_random")};
-    for (const auto& part : inherited) {
+    for (const auto& part : saved.inherited) {
       Access::state(counters.means).add_saved(part.get<State>("means"));
       Access::state(counters.recent).add_saved(part.get<State>("recent_means"));
     }

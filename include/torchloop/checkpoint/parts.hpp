@@ -1,0 +1,105 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <random>
+#include <set>
+#include <string>
+#include <torchloop/checkpoint/file.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// The folder "NAME.TOKEN.parts" beside a checkpoint, with a file for each process's shard.
+///
+/// Each save has a new token, so it never touches the parts of the checkpoint that it replaces. The
+/// checkpoint names its folder, and so finds it after being renamed.
+class PartsFolder {
+ public:
+  static std::string new_token() {
+    std::random_device random;
+    return checksum_digits(random()) + checksum_digits(random());
+  }
+
+  /// For a checkpoint that is to be written.
+  PartsFolder(const std::filesystem::path& checkpoint, const std::string& token)
+      : path_(text_of(real_path(checkpoint).string(), '.', token, suffix)), token_(token) {}
+
+  /// The one that a checkpoint names.
+  PartsFolder(const std::filesystem::path& checkpoint, const State& saved)
+      : path_(real_path(checkpoint).parent_path() /
+              std::filesystem::path(saved.get<std::string>("parts/folder")).filename()),
+        token_(saved.get<std::string>("parts/token")) {}
+
+  void name_in(State& snapshot) const {
+    snapshot.set("parts/folder", path_.filename().string());
+    snapshot.set("parts/token", token_);
+  }
+
+  /// A part is there only once it is whole.
+  bool has(std::int64_t rank) const { return std::filesystem::exists(file_of(rank)); }
+
+  void write(std::int64_t rank, State shard) const {
+    shard.set("part", label_of(rank));
+    write_checkpoint(file_of(rank), shard).commit();
+    File::to_read(path_.parent_path()).sync();
+  }
+
+  /// Its tensors are unread, and keep no file open: there may be more parts than a process can
+  /// open.
+  State read(std::int64_t rank, bool verifies) const {
+    const auto path = file_of(rank);
+    if (!has(rank)) throw Damaged(text_of("checkpoint: its part ", path.string(), " is missing"));
+    auto bytes = open_bytes(path);
+    bytes.read = [path](std::uint64_t offset, void* into, std::size_t count) {
+      File::to_read(path).read_at(offset, into, count);
+    };
+    auto shard = read_checkpoint_file(bytes, verifies);
+    if (!shard.contains("part") || shard.get<std::string>("part") != label_of(rank))
+      throw Damaged(
+          text_of("checkpoint: its part ", path.string(), " is of another process or save"));
+    return shard;
+  }
+
+  /// Removes the parts in `folder` that no file there names, if `is_ours` accepts the name of the
+  /// checkpoint that they were written for. Those of other names may be of a save under way.
+  static void remove_unused(const std::filesystem::path& folder,
+                            const std::function<bool(const std::string&)>& is_ours) {
+    std::map<std::string, std::filesystem::path> unused;
+    std::error_code ignored;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+      const auto stem = entry.path().stem();
+      if (entry.path().extension() == suffix && stem.has_extension() &&
+          is_ours(stem.stem().string()))
+        unused[stem.extension().string().substr(1)] = entry.path();
+    }
+    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+      if (unused.empty()) return;
+      try {
+        if (entry.is_regular_file())
+          unused.erase(metadata_at_start(entry.path(), "parts").value_or(""));
+      } catch (const Failure&) {
+        if (entry.path().extension() == ".safetensors") return;  // it may need any of them
+      }
+    }
+    for (const auto& [token, path] : unused) {
+      if (token.size() == 2 * no_checksum.size()) std::filesystem::remove_all(path, ignored);
+    }
+  }
+
+  static std::filesystem::path real_path(const std::filesystem::path& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  }
+
+ private:
+  static constexpr std::string_view suffix = ".parts";
+
+  std::filesystem::path file_of(std::int64_t rank) const {
+    return path_ / text_of(rank, ".safetensors");
+  }
+  std::string label_of(std::int64_t rank) const { return text_of(token_, '/', rank); }
+
+  std::filesystem::path path_;
+  std::string token_;
+};
+
+}}}  // namespace torchloop::v1::detail
