@@ -74,7 +74,7 @@ foreach(source IN LISTS python_tests)
                        ENVIRONMENT TORCHLOOP_BUILD=${PROJECT_BINARY_DIR})
 endforeach()
 # These keep both cores busy, and OpenMP and MPI crawl when they must share them.
-set_tests_properties(test_accelerator test_distributed test_examples test_interchange test_launchers
+set_tests_properties(test_accelerator test_distributed test_examples test_interchange test_large test_launchers
                      test_release_0_1 test_science PROPERTIES PROCESSORS 2)
 
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/replay_test.cpp)

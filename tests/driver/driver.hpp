@@ -39,6 +39,7 @@ Commands program_commands();
 Commands share_commands();
 Commands science_commands();
 Commands exported_commands();
+Commands large_commands();
 
 /// The group that `engine=` asks for.
 tl::Group join(const Arguments& arguments);

@@ -45,13 +45,22 @@ void train_exported(const Arguments& arguments) {
        .group = join(arguments)});
   const auto net = rt.model("net", exported_of(arguments),
                             {.channels_last = arguments.number("channels_last") != 0,
-                             .save_frozen = arguments.number("save_frozen", 1) != 0});
+                             .save_frozen = arguments.number("save_frozen", 1) != 0,
+                             .sync_batch_norm = arguments.number("sync") != 0});
+  if (const auto pattern = arguments.text("recompute"); !pattern.empty()) net->recompute({pattern});
   for (const auto& module : net->named_modules("", /*include_self=*/false)) {
     if (module.key() == arguments.text("resting")) module.value()->eval();
     if (module.key() == arguments.text("waking")) module.value()->train();
   }
   const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.02, .momentum = 0.9});
-  const auto batches = batches_in(arguments.path("input"));
+  auto batches = batches_in(arguments.path("input"));
+  // Under `sync=1` the processes split each batch, and one may get no rows.
+  for (auto& batch : batches) {
+    for (auto& entry : batch) {
+      if (arguments.number("sync") != 0)
+        entry.second = entry.second.tensor_split(rt.size())[static_cast<std::size_t>(rt.rank())];
+    }
+  }
 
   Named outputs;
   const auto keep = [&](const std::string& when, const Named& batch) {
@@ -91,7 +100,8 @@ void train_exported(const Arguments& arguments) {
          {{"history", as_json(history)},
           {"inputs", net->input_names()},
           {"outputs", net->output_names()},
-          {"replays", simulated::counters().replays}},
+          {"replays", simulated::counters().replays},
+          {"peak_bytes", simulated::counters().peak_bytes}},
          *net);
   if (rt.rank() > 0) return;
   tl::save_tensors(outputs, arguments.path("out") / "outputs.pt");

@@ -171,11 +171,11 @@ void collectives(const Arguments& arguments) {
   const auto communicator = state.connect(own_device);
   const auto there = at::device(arguments.text("tensors", "cpu")).dtype(torch::kLong);
   const auto numbers = [&] { return torch::arange(group.size(), there) + 10 * group.rank(); };
-  const auto sum = numbers(), last = numbers(), own = torch::zeros({1}, there);
+  const auto sum = numbers(), at_root = numbers(), last = numbers(), own = torch::zeros({1}, there);
   const auto all = torch::zeros({group.size(), group.size()}, there);
   for (const auto& wait :
-       {communicator->all_reduce(sum), communicator->broadcast(last, group.size() - 1),
-        communicator->all_gather(all, numbers()),
+       {communicator->all_reduce(sum), communicator->reduce(at_root, group.size() - 1),
+        communicator->broadcast(last, group.size() - 1), communicator->all_gather(all, numbers()),
         communicator->reduce_scatter(own, numbers().unsqueeze(1))}) {
     wait();
   }
@@ -186,6 +186,7 @@ void collectives(const Arguments& arguments) {
   };
   report(arguments, group.rank(),
          {{"all_reduce", list(sum)},
+          {"reduce", group.rank() + 1 < group.size() ? std::vector<std::int64_t>() : list(at_root)},
           {"broadcast", list(last)},
           {"all_gather", list(all)},
           {"reduce_scatter", list(own)}},

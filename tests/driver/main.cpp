@@ -20,6 +20,7 @@ int main(int argc, char** argv) {
     commands.merge(driver::share_commands());
     commands.merge(driver::science_commands());
     commands.merge(driver::exported_commands());
+    commands.merge(driver::large_commands());
     commands.at(words.at(0))(arguments);
     return 0;
   } catch (const std::exception& error) {

@@ -26,6 +26,10 @@ struct Mishap : tl::Callback {
     if (++batches == arguments.number("at")) strike(run);
   }
 
+  void before_save(tl::Run& run) override {
+    if (++saves == arguments.number("at_save")) strike(run);
+  }
+
   void on_fit_end(tl::Run& run) override {
     if (arguments.text("when") == "fit_end") strike(run);
   }
@@ -47,6 +51,12 @@ struct Mishap : tl::Callback {
     if (kind == "term") signal_self(SIGTERM);
     if (kind == "interrupt") signal_self(SIGINT);
     if (kind == "kill") signal_self(SIGKILL);
+    if (kind == "kill_soon") {
+      std::thread([delay = std::chrono::microseconds(arguments.number("microseconds"))] {
+        std::this_thread::sleep_for(delay);
+        signal_self(SIGKILL);
+      }).detach();
+    }
     if (kind == "interrupt_twice") signal_self(SIGINT), signal_self(SIGINT);
     if (kind == "kill_in_save") {
       // The next save passes this size, and the signal for that becomes a SIGKILL.
@@ -59,13 +69,15 @@ struct Mishap : tl::Callback {
   static void signal_self(int number) { static_cast<void>(std::raise(number)); }
 
   Arguments arguments;
-  std::int64_t batches = 0;
+  std::int64_t batches = 0, saves = 0;
 };
 
 /// A run with all the state that there can be. Unless `noisy`, ranks make no difference to it.
 void long_run(const Arguments& arguments) {
-  const tl::Runtime rt(
-      {.device = arguments.text("device", "cpu"), .seed = 0, .group = join(arguments)});
+  const tl::Runtime rt({.device = arguments.text("device", "cpu"),
+                        .seed = 0,
+                        .group = join(arguments),
+                        .shard_optimizers = arguments.number("shard") != 0});
   const tl::Loader train(Augmented{torch::randn({100, 4})},
                          {.batch_size = 8, .shuffle = true, .workers = 2});
   const tl::Loader valid(Augmented{torch::randn({31, 4})}, {.batch_size = 16});
@@ -74,15 +86,18 @@ void long_run(const Arguments& arguments) {
     model->extend(*nn::Sequential{nn::BatchNorm1d(16), nn::Dropout(0.2)});
   }
   model->push_back(nn::Linear(16, 3));
-  const auto net = rt.model("net", model);
+  const auto net = rt.model("net", model, {.sync_batch_norm = arguments.number("sync") != 0});
   const auto opt = rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.02});
   opt.schedule(tl::warmup(5, tl::cosine({.updates = 200})));
 
   const auto out = arguments.path("out");
   tl::Trainer trainer(rt, as_asked<tl::Batch>(arguments, tl::supervised(net, opt, tl::cross_entropy,
                                                                         tl::accuracy)));
-  trainer.add(tl::Checkpointing(
-      {.directory = out, .every_updates = 3, .resume = true, .best = "valid/loss"}));
+  trainer.add(tl::Checkpointing({.directory = out,
+                                 .every_updates = 3,
+                                 .resume = true,
+                                 .best = "valid/loss",
+                                 .background = arguments.number("background") != 0}));
   trainer.add(tl::EarlyStopping({.patience = 20, .min_delta = 0.01}));
   trainer.add(tl::WeightAverage({.decay = 0.9}));
   trainer.add(tl::StopOnSignal());

@@ -84,6 +84,19 @@ def test_two_processes_train_as_one_on_the_cpu(tmp_path, style, width, capture):
     assert_same_run(tmp_path, tmp_path / "1", [0, 1], 1e-6 if capture else 1e-10)
 
 
+def test_sharding_and_synced_norms_train_as_one_on_the_cpu(tmp_path):
+    drive("against_one", two_processes(), out=tmp_path, device=DEVICE)
+    assert {name: e for name, e in results(tmp_path, 1).items() if e is None or e > 1e-9} == {}
+
+
+def test_sharded_background_saves_resume_bit_for_bit(tmp_path):
+    options = {"launcher": two_processes(), "device": DEVICE, "shard": 1, "background": 1}
+    for name, stops in {"whole": [12], "broken": [6, 12]}.items():
+        for updates in stops:
+            drive("resharded", out=tmp_path / name, updates=updates, **options)
+    assert weight_bytes(tmp_path / "broken") == weight_bytes(tmp_path / "whole")
+
+
 def test_each_process_takes_a_device_of_its_own():
     printed = drive("describe", two_processes(), device=DEVICE).stdout
     assert sorted(line.split(",")[0] for line in printed.splitlines()) == [
@@ -107,6 +120,7 @@ def test_each_collective(tmp_path, tensors):
     for rank in range(size):
         assert results(tmp_path, rank) == {
             "all_reduce": list(numbers.sum(0)),
+            "reduce": list(numbers.sum(0)) if rank == size - 1 else [],
             "broadcast": list(numbers[-1]),
             "all_gather": list(numbers.flat),
             "reduce_scatter": [numbers.sum(0)[rank]],

@@ -368,3 +368,25 @@ def test_from_python_tunes_an_adapter_that_peft_loads(tmp_path):
     in_python = run(sys.executable, example / "evaluate.py", tmp_path).stdout
     assert float(in_python) == pytest.approx(loss, abs=1e-4)
     assert 0 < max(file.stat().st_size for file in (tmp_path / "run").glob("*.safetensors")) < 3e6
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("gpt2", "transformer.h.*"), ("resnet", "*.encoder.stages.*"), ("blocks", "*")],
+)
+def test_recomputed_submodules_train_to_the_same_bits(tmp_path, name, pattern):
+    case = Case(tmp_path, ALL[name])
+    kept, recomputed = case.train("kept", device="sim"), case.train(device="sim", recompute=pattern)
+    assert "keeps its activations" not in case.errors
+    assert weight_bytes(recomputed) == weight_bytes(kept)
+    if name == "gpt2":
+        assert results(recomputed)["peak_bytes"] < results(kept)["peak_bytes"]
+        case.train("wrong", recompute="transformer.layers.*", status="failure")
+        assert 'no submodule "transformer.layers.*"' in case.errors
+
+
+def test_an_exported_resnet_has_the_whole_groups_statistics(tmp_path):
+    case = Case(tmp_path, ALL["resnet"])
+    alone = case.train("alone")
+    shared = case.train(launcher=mpirun(3), sync=1, recompute="*.encoder.stages.*")
+    assert distance(shared / "2.safetensors", alone / "0.safetensors") < 1e-5

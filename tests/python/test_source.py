@@ -11,6 +11,7 @@ LIBRARY = ROOT / "include/torchloop"
 LAYERS = [
     ["core"],
     ["device"],
+    ["autograd"],
     ["cpu", "data", "graph", "metrics", "io"],
     ["distributed", "pt2"],
     ["optim"],
