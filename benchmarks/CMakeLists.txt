@@ -1,4 +1,4 @@
-add_library(benchmark_cases OBJECT EXCLUDE_FROM_ALL steps.cpp parts.cpp data.cpp)
+add_library(benchmark_cases OBJECT EXCLUDE_FROM_ALL steps.cpp parts.cpp data.cpp large.cpp)
 set_target_properties(benchmark_cases PROPERTIES UNITY_BUILD ON)
 torchloop_program(benchmark_cases)
 

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <torch/types.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <map>
 #include <optional>
@@ -43,6 +46,28 @@ inline std::optional<double> warm_up(const Trial& trial, torch::Device device,
   return result;
 }
 
+/// A field of /proc/self/status, such as "VmHWM:", the peak of resident memory.
+inline double megabytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (word == field && status >> word) return std::stod(word) / 1000;
+  }
+  return 0;
+}
+
+inline void restart_peak() { std::ofstream("/proc/self/clear_refs") << 5; }
+
+/// A file name that is removed with its last owner.
+inline std::shared_ptr<std::filesystem::path> scratch_file(const std::string& ending) {
+  static int count = 0;
+  const auto path = std::filesystem::temp_directory_path() /
+                    c10::str("torchloop-", getpid(), '-', ++count, ending);
+  return {new std::filesystem::path(path), [](const std::filesystem::path* owned) {
+            std::filesystem::remove(*owned);
+            delete owned;
+          }};
+}
+
 struct Setting {
   torch::Device device;
   torchloop::Group group = torchloop::alone();
@@ -62,12 +87,15 @@ struct Case {
   std::int64_t repeats;
   std::function<Trial(const Setting&)> set_up;
   Tuning tuning = Tuning::none;
+  /// Whether one repeat is so long that more would add nothing.
+  bool takes_seconds = false;
 };
 
 std::vector<Case> step_cases();
 /// They need the archives that peers.py writes, in the folder `TORCHLOOP_ARCHIVES`.
 std::vector<Case> exported_cases();
 std::vector<Case> data_cases();
+std::vector<Case> large_cases();
 /// With those of `data_cases`.
 std::vector<Case> part_cases();
 

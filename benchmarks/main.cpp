@@ -5,7 +5,6 @@
 #include <benchmark/benchmark.h>
 #include <torch/torch.h>
 
-#include <fstream>
 #include <iostream>
 #include <torchloop/distributed.hpp>
 #include <torchloop/torchloop.hpp>
@@ -16,13 +15,7 @@ namespace {
 
 namespace tl = torchloop;
 
-double megabytes(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word;) {
-    if (word == field && status >> word) return std::stod(word) / 1000;
-  }
-  return 0;
-}
+using bench::megabytes;
 
 /// False where this process is already tuned further.
 bool tune(bench::Tuning wanted) {
@@ -55,7 +48,7 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const auto peak_of_set_up = megabytes("VmHWM:");
   const tl::Runtime rt({.device = device, .group = tl::alone()});
-  std::ofstream("/proc/self/clear_refs") << 5;  // the peak starts anew
+  bench::restart_peak();
   const auto before = megabytes("VmRSS:");
   const auto early_result = bench::warm_up(trial, device, repeats);
   rt.synchronize();
@@ -92,6 +85,7 @@ void answer(const std::string& name) {
 void register_cases(bool serving) {
   auto cases = bench::step_cases();
   std::ranges::move(bench::part_cases(), std::back_inserter(cases));
+  std::ranges::move(bench::large_cases(), std::back_inserter(cases));
   if (std::getenv("TORCHLOOP_ARCHIVES") != nullptr)
     std::ranges::move(bench::exported_cases(), std::back_inserter(cases));
   std::ranges::stable_sort(cases, {}, &bench::Case::tuning);
@@ -100,7 +94,8 @@ void register_cases(bool serving) {
   for (const auto& entry : cases) {
     for (const auto device : devices) {
       // A server runs short bursts, and many of them.
-      const auto repeats = entry.repeats * (serving && device.is_cpu() ? 1 : 10);
+      const auto repeats =
+          entry.repeats * ((serving && device.is_cpu()) || entry.takes_seconds ? 1 : 10);
       const auto name = c10::str(entry.comparison, '/', entry.side, '/', device);
       benchmark::RegisterBenchmark(name.c_str(), measure, entry, device, repeats, serving)
           ->Iterations(repeats)

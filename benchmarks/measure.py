@@ -16,6 +16,7 @@ from typing import Any
 
 PEERS = ["eager", "tuned", "compile", "lightning", "accelerate"]
 JAX = ["jax", "jax_scan"]
+RANKS = ["one_process", "unconnected", "two_ranks", "sharded", "ddp", "zero"]
 PEERS_SCRIPT = str(Path(__file__).with_name("peers.py"))
 TUNING = {
     "cache": "cache",
@@ -37,6 +38,8 @@ BURSTS = {
     "samples": 2,
     "samples_by_hand": 2,
     "checkpoint": 1,
+    "transformer": 1,
+    "holding": 1,
 }
 
 Answer = dict[str, Any]
@@ -116,9 +119,11 @@ class Bench:
 
         return self.servers[kind]
 
-    def launch(self, name: str, side: str) -> Answer:
-        """Runs a workload on one or two processes of one thread each."""
-        ranks = "1" if side == "one_process" else "2"
+    def launch(self, name: str, side: str, ranks: str = "2") -> Answer:
+        """Runs a workload on processes of one thread each."""
+        if side == "one_process":
+            ranks = "1"
+        case = "torchloop" if side in ("one_process", "two_ranks") else side
         command = [
             "mpirun",
             "--allow-run-as-root",
@@ -133,9 +138,9 @@ class Bench:
             ranks,
             self.binary,
             "--answer",
-            f"{name}/torchloop/{self.device}",
+            f"{name}/{case}/{self.device}",
         ]
-        if side == "ddp":
+        if side in ("ddp", "zero"):
             command = [
                 sys.executable,
                 "-m",
@@ -146,7 +151,7 @@ class Bench:
                 "--nproc-per-node",
                 ranks,
                 PEERS_SCRIPT,
-                f"{name}/ddp/{self.device}",
+                f"{name}/{side}/{self.device}",
             ]
         done = subprocess.run(
             command,
@@ -165,7 +170,7 @@ class Bench:
         return answer
 
     def ask(self, name: str, side: str) -> Answer:
-        if side in ("one_process", "two_ranks", "ddp"):
+        if side in RANKS:
             return self.launch(name, side)
         kind = (
             "python"
@@ -178,7 +183,7 @@ class Bench:
 
     def alternate(self, name: str, sides: list[str]) -> None:
         """One round: short bursts of each side in turn, so that all meet the same noise."""
-        bursts = 1 if "ddp" in sides else BURSTS.get(name, 6)
+        bursts = 1 if "two_ranks" in sides else BURSTS.get(name, 6)
         turns = [
             {side: self.ask(name, side) for side in (sides[::-1] if i % 2 else sides)}
             for i in range(bursts)
@@ -231,7 +236,10 @@ def export_models() -> None:
 
 def require_agreement(name: str, found: dict[str, Answer]) -> None:
     """Sides that did other work than each other prove nothing."""
-    results = {side: answer.get("result") for side, answer in found.items()}
+    # An unconnected process has the loss of its half of the batch.
+    results = {
+        side: answer.get("result") for side, answer in found.items() if side != "unconnected"
+    }
     values = [math.nan if value is None else value for value in results.values()]
     if not all(math.isclose(value, values[0], rel_tol=0.02, abs_tol=1e-3) for value in values):
         sys.exit(f"the sides of {name} disagree: {results}")

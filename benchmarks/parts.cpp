@@ -27,17 +27,6 @@ std::function<double()> norm_of(const nn::Sequential& net) {
   return [net] { return net->parameters()[0].norm().item<double>(); };
 }
 
-/// A file name that is removed with its last owner.
-std::shared_ptr<std::filesystem::path> scratch_file(const std::string& ending) {
-  static int count = 0;
-  const auto path = std::filesystem::temp_directory_path() /
-                    c10::str("torchloop-", getpid(), '-', ++count, ending);
-  return {new std::filesystem::path(path), [](const std::filesystem::path* owned) {
-            std::filesystem::remove(*owned);
-            delete owned;
-          }};
-}
-
 template <class Optimizer, class Options>
 auto optimizer_trial(Options options) {
   return [options](const Setting& setting) {

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+DISTRIBUTED = ("ddp", "zero")
 Run = Callable[[int], Tensor]
 
 
@@ -203,11 +204,11 @@ def prepared(
     work = workload(name)
     work.model.to(device)
     work.batch = [tensor.to(device) for tensor in work.batch]
-    if side in ("tuned", "compile", "ddp") and work.batch[0].dim() == 4:
+    if side in ("tuned", "compile", *DISTRIBUTED) and work.batch[0].dim() == 4:
         work.model.to(memory_format=torch.channels_last)
         work.batch[0] = work.batch[0].to(memory_format=torch.channels_last)
     model = work.model
-    if side == "ddp":
+    if side in DISTRIBUTED:
         torch.distributed.init_process_group("gloo")
         work.batch = [tensor.chunk(2)[torch.distributed.get_rank()] for tensor in work.batch]
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -228,7 +229,7 @@ def measure(case: str) -> dict[str, float | str]:
         return {"name": case} | measure_in_jax(name, workload, in_scan=side == "jax_scan")
     work, compute, start = prepared(name, side, device)
     work.model.load_state_dict(start)
-    steps = work.steps * (10 if device == "cuda" or side == "ddp" else 1)
+    steps = work.steps * (10 if device == "cuda" or side in DISTRIBUTED else 1)
     warm_up = max(steps // 4, 1)
     early_result = None
     if device == "cuda":  # after as many steps as bench::warm_up
@@ -244,9 +245,14 @@ def measure(case: str) -> dict[str, float | str]:
         loss = lightning_loop(work, device, mark)(warm_up + steps)
     else:
         optimizer, backward = (
-            work.optimizer(fused=side in ("tuned", "compile", "ddp") or None),
+            work.optimizer(fused=side in ("tuned", "compile", *DISTRIBUTED) or None),
             Tensor.backward,
         )
+        if side == "zero":
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            options = {key: optimizer.defaults[key] for key in ("lr", "fused")}
+            optimizer = ZeroRedundancyOptimizer(work.model.parameters(), type(optimizer), **options)
         if side == "accelerate":
             from accelerate import Accelerator
 
@@ -257,7 +263,7 @@ def measure(case: str) -> dict[str, float | str]:
         mark(warm_up)
         loss = run(steps)
         mark(-1)
-    if side == "ddp":
+    if side in DISTRIBUTED:
         loss = loss.detach() / 2
         torch.distributed.all_reduce(loss)
     result = loss.item() if early_result is None else early_result

@@ -4,9 +4,10 @@ import argparse
 import json
 import os
 import platform
+from itertools import product
 from pathlib import Path
 
-from measure import JAX, PEERS, STEPS, Bench, Estimate, export_models
+from measure import JAX, PEERS, RANKS, STEPS, Bench, Estimate, export_models, require_agreement
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
 DATA = ["mapped", "stream"]
@@ -38,7 +39,9 @@ def table(heading: Row, rows: list[Row]) -> None:
 
 def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.ranks:
-        return {name: ["one_process", "two_ranks", "ddp"] for name in ("mlp", "cnn")}
+        return dict.fromkeys(("mlp", "cnn", "unet"), RANKS)
+    if flags.large:
+        return {"transformer": ["kept", "recomputed"], "holding": ["plain", "background"]}
     if flags.data:
         return {name: ["plain", "torchloop"] for name in DATA}
     if flags.levers:
@@ -104,8 +107,8 @@ def print_comparisons(bench: Bench) -> None:
             ("torchloop", "no_autograd"),
             ("exported", "torchloop"),
             ("tenfold", "once"),
-            ("one_process", "two_ranks"),
-            ("ddp", "two_ranks"),
+            ("recomputed", "kept"),
+            *product(("one_process", "unconnected", "ddp", "zero"), ("two_ranks", "sharded")),
         ]:
             if set(pair) <= bench.sides(name):
                 rows.append(comparison_row(bench, name, *pair))
@@ -171,6 +174,28 @@ def print_exported_memory(bench: Bench) -> None:
     print(f"The exported U-Net's peak memory is {ratio} times the port's {peaks[0][1]:.0f} MB.")
 
 
+def print_large(bench: Bench) -> None:
+    kept, recomputed = (
+        bench.alone("transformer", side)["process_mb"] for side in ("kept", "recomputed")
+    )
+    print(
+        f"The transformer's process peaks at {kept:.0f} MB, and with recompute at {recomputed:.0f}: {kept / recomputed:.2f} times less."
+    )
+    for key, which in (("first_held_ms", "A run's first"), ("held_ms", "A later")):
+        plain, background = (bench.values("holding", side, key) for side in ("plain", "background"))
+        share = Estimate.of([ours / whole for ours, whole in zip(background, plain, strict=True)])
+        print(
+            f"{which} background save of 400 MB holds it up for {share} of a plain one's {Estimate.of(plain).value:.0f} ms."
+        )
+    found = {side: bench.launch("sharding", side, ranks="4") for side in ("whole", "sharded")}
+    require_agreement("sharding", found)
+    phases = ("train_mb", "save_mb", "load_mb")
+    table(
+        ["peak MB of any of 4 ranks", "training", "saving", "loading"],
+        [[side, *(f"{answer[phase]:.0f}" for phase in phases)] for side, answer in found.items()],
+    )
+
+
 def print_overhead_and_limits(bench: Bench) -> None:
     tiny = bench.compare("tiny", "untuned", "plain", lambda a, b: 1000 * (a - b))
     mlp = bench.compare("mlp", "untuned", "plain", lambda a, b: 100 * (a / b - 1))
@@ -221,7 +246,12 @@ def main() -> None:
     )
     kind.add_argument("--levers", action="store_true", help="the steps, adding one lever at a time")
     kind.add_argument(
-        "--ranks", action="store_true", help="two processes against one, and against DDP"
+        "--ranks",
+        action="store_true",
+        help="two processes against one, two unconnected ones, and PyTorch's",
+    )
+    kind.add_argument(
+        "--large", action="store_true", help="recompute, sharded optimizers and background saves"
     )
     parser.add_argument(
         "--only",
@@ -271,6 +301,8 @@ def main() -> None:
         print_ratios_to(bench, {f"{peer} / compiled": (peer, "compiled") for peer in PEERS + JAX})
     elif flags.steps is not None:
         print_cost_of_compiling(bench)
+    elif flags.large:
+        print_large(bench)
     elif flags.levers:
         print_ratios_to(bench, {f"plain / {lever}": ("plain", lever) for lever in LEVERS})
     elif not flags.ranks and not flags.data:

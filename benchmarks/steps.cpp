@@ -206,6 +206,9 @@ struct Levers {
   bool channels_last = true;
   bool captured = false;
   bool compiled = false;
+  bool sharded = false;
+  /// Whether each process trains by itself on its share of the batch.
+  bool unconnected = false;
 };
 
 /// A stretch of one long fit, since each fit's end has a recording. The first 8 recordings are not
@@ -225,9 +228,12 @@ Trial compiled_trial(const tl::Runtime& rt, const std::function<void(tl::Step&, 
 
 Trial ours(const std::string& name, const Setting& setting, Levers levers) {
   auto work = workload(name, setting);
-  const tl::Runtime rt({.device = setting.device, .group = setting.group});
+  const tl::Runtime all(
+      {.device = setting.device, .group = setting.group, .shard_optimizers = levers.sharded});
+  const auto rt =
+      levers.unconnected ? tl::Runtime({.device = all.device(), .group = tl::alone()}) : all;
   for (auto& tensor : work.batch) {
-    tensor = tensor.chunk(rt.size())[static_cast<std::size_t>(rt.rank())];
+    tensor = tensor.chunk(all.size())[static_cast<std::size_t>(all.rank())];
   }
   const auto net = rt.model("net", Net(work),
                             {.channels_last = levers.channels_last && work.batch[0].dim() == 4});
@@ -250,6 +256,7 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
                            : std::make_shared<tl::Trainer<Tensors>>(rt, step);
   const auto history = std::make_shared<tl::History>();
   return {[=, batch = work.batch](std::int64_t steps) {
+            all.sum(0);  // so that unconnected processes run at the same time
             // The last step is an epoch of its own, so that its loss can be compared.
             if (steps > 1) trainer->fit(std::vector(static_cast<std::size_t>(steps - 1), batch));
             *history = trainer->fit(std::vector(1, batch));
@@ -322,6 +329,10 @@ std::vector<Case> step_cases() {
     add("cache", {.channels_last = false}, Tuning::cache);
     add("channels_last", {}, Tuning::cache);
     add("torchloop", {}, Tuning::all);
+    if (name == "mlp" || name == "cnn" || name == "unet") {
+      add("sharded", {.sharded = true}, Tuning::all);
+      add("unconnected", {.unconnected = true}, Tuning::all);
+    }
     add("captured", {.captured = true}, Tuning::all);
     add("compiled", {.channels_last = false, .compiled = true}, Tuning::none);
     add("compiled_levers", {.compiled = true}, Tuning::all);

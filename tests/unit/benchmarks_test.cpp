@@ -6,6 +6,7 @@ namespace testing {
 TEST_CASE("every benchmark runs on an accelerator, and its sides agree", "[device]") {
   auto cases = bench::step_cases();
   std::ranges::move(bench::part_cases(), std::back_inserter(cases));
+  std::ranges::move(bench::large_cases(), std::back_inserter(cases));
   std::map<std::string, double> first_result;
   for (const auto& entry : cases) {
     if (entry.tuning == bench::Tuning::cache) continue;  // the same code as another side
