@@ -159,6 +159,16 @@ TEST_CASE("a function that changes its input keeps its activations, and warns") 
   CHECK_THAT(warnings.text(), ContainsSubstring("keeps its activations"));
 }
 
+TEST_CASE("an input that is in no graph may change, and changes once") {
+  const Warnings warnings;
+  const auto weight = torch::tensor({-1., 2.}, torch::requires_grad()), count = torch::ones({2});
+  const auto counting = [](const Tensor& h, Tensor n) { return (h * n.add_(1)).square().sum(); };
+  tl::recompute(counting, weight * 1, count).backward();
+  CHECK(weight.grad().equal(torch::tensor({-8., 16.})));
+  CHECK(count.equal(torch::full({2}, 2.)));
+  CHECK(warnings.text().empty());
+}
+
 TEST_CASE("recompute trains as without it in a trainer, also compiled and captured", "[device]") {
   const auto device = each_device();
   const auto dropout = GENERATE(0., 0.2);

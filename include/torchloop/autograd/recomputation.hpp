@@ -69,17 +69,19 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
           "recompute: in a compiled or captured step, a function that draws random numbers keeps "
           "its activations");
     } else if (effects_.changed_a_graph() || std::ranges::any_of(inputs, [&](const auto& input) {
-                 return effects_.changed(input);
+                 return effects_.changed(input) && !input.is_leaf();
                })) {
       warn_once(
-          "recompute: a function that changes its input, or another activation from outside it, in "
-          "place keeps its activations");
+          "recompute: a function that changes an activation from outside it in place, such as its "
+          "input, keeps its activations");
     } else {
       for (const auto& expected : saved_) {
         if (const auto saved = expected.place.lock(); saved && saved->is_unchanged())
           saved->values.reset();
       }
       has_let_go_ = true;
+      for (const auto& input : inputs)
+        changed_inputs_.push_back(effects_.changed(input) ? input : torch::Tensor());
     }
   }
 
@@ -179,8 +181,10 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   void run_again() {
-    Tensors inputs;
-    for (const auto& input : inputs_) inputs.push_back(input.unpack());
+    auto inputs = changed_inputs_;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!inputs[i].defined()) inputs[i] = inputs_[i].unpack();
+    }
     std::vector<Saved> found;
     effects_.rewound([&] {
       Running running{this, 0};
@@ -226,6 +230,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   Work again_;
   torch::Device device_;
   std::deque<torch::autograd::SavedVariable> inputs_;
+  /// In their places, those that `effects_` rewinds, such as a buffer. Autograd would refuse them.
+  Tensors changed_inputs_;
   AutocastSetting autocast_{device_};
   State random_;
   SideEffects effects_;
