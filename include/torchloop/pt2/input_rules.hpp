@@ -77,7 +77,7 @@ class InputRules {
     if (range == ranges.end()) return size;
     if (!range->at("min_val").is_null()) size.least = integer_in(range->at("min_val"));
     if (!range->at("max_val").is_null()) size.most = integer_in(range->at("max_val"));
-    if (size.least == 2) size.least = 1;
+    if (size.least <= 2) size.least = 0;  // as in Python, and a process's share may have no rows
     return size;
   }
 
