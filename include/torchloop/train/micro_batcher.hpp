@@ -93,6 +93,8 @@ class MicroBatcher {
   /// Whether some process may have to run BatchNorm on one sample. All give the same answer.
   bool may_starve_batch_norm(const StepState& state, const AnyBatch& batch) {
     if (!state.training || !state.runtime->collectives().several()) return false;
+    // Those that wait inside the step, in a synced norm, could not be told.
+    if (state.runtime->replica->synced_norms) return false;
     if (!batch.info.has_share_of_one && limit_ != 1 && limit_ != 2) return false;
     if (!has_batch_norm_) {
       has_batch_norm_ = std::ranges::any_of(
