@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <set>
 #include <thread>
 
 #include "tests/driver/driver.hpp"
@@ -51,12 +52,7 @@ struct Mishap : tl::Callback {
     if (kind == "term") signal_self(SIGTERM);
     if (kind == "interrupt") signal_self(SIGINT);
     if (kind == "kill") signal_self(SIGKILL);
-    if (kind == "kill_soon") {
-      std::thread([delay = std::chrono::microseconds(arguments.number("microseconds"))] {
-        std::this_thread::sleep_for(delay);
-        signal_self(SIGKILL);
-      }).detach();
-    }
+    if (kind == "kill_in_parts") kill_in_parts();
     if (kind == "interrupt_twice") signal_self(SIGINT), signal_self(SIGINT);
     if (kind == "kill_in_save") {
       // The next save passes this size, and the signal for that becomes a SIGKILL.
@@ -64,6 +60,22 @@ struct Mishap : tl::Callback {
       const rlimit limit{static_cast<rlim_t>(arguments.number("bytes")), RLIM_INFINITY};
       setrlimit(RLIMIT_FSIZE, &limit);
     }
+  }
+
+  /// Some microseconds after any process has begun to write the next checkpoint's parts.
+  void kill_in_parts() const {
+    const auto parts = [out = arguments.path("out")] {
+      std::set<std::filesystem::path> found;
+      for (const auto& entry : std::filesystem::directory_iterator(out)) {
+        if (entry.path().extension() == ".parts") found.insert(entry.path());
+      }
+      return found;
+    };
+    std::thread([parts, before = parts(), delay = arguments.number("microseconds")] {
+      while (std::ranges::includes(before, parts())) std::this_thread::yield();
+      std::this_thread::sleep_for(std::chrono::microseconds(delay));
+      signal_self(SIGKILL);
+    }).detach();
   }
 
   static void signal_self(int number) { static_cast<void>(std::raise(number)); }

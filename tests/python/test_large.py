@@ -119,10 +119,10 @@ def test_random_kills_during_saves_resume_to_the_same_bits(tmp_path):
                 launcher,
                 out=folder,
                 background=attempt % 2,
-                mishap="kill_soon",
+                mishap="kill_in_parts",
                 victim=choose.randrange(3),
                 at_save=choose.randint(1, 3),
-                microseconds=choose.randrange(500, 15_000),
+                microseconds=int(2 ** choose.uniform(0, 16)),
                 status="failure",
                 **options,
             )
