@@ -92,7 +92,7 @@ std::map<std::string, Training> optimizer_programs() {
       {"unfreezing", [](Rt rt) {
          const auto net = rt.model("net", std::make_shared<Mixed>());
          const auto phase = net->register_parameter(
-             "phase", torch::randn({20}, rt.device()).to(torch::kComplexDouble));
+             "phase", torch::randn({20}).to(rt.device(), torch::kComplexDouble));
          const auto opt = rt.optimizer<tl::Adam>("opt", net, {.lr = 0.01});
          while (opt.updates() < 50) {
            for (const auto& batch : rt.batches(mixed_rows())) {
@@ -191,23 +191,21 @@ void against_one(const Arguments& arguments) {
   nlohmann::json results;
   for (const auto& [name, program] : programs) {
     if (!name.starts_with(arguments.text("only"))) continue;
-    const auto weights = [&, run = program](const tl::Group& processes, const std::string& device,
-                                            bool shards) {
-      const tl::Runtime rt(
-          {.device = device, .seed = 0, .group = processes, .shard_optimizers = shards});
+    const auto weights = [&, run = program](const tl::Group& processes, bool shards) {
+      const tl::Runtime rt({.device = arguments.text("device", "cpu"),
+                            .seed = 0,
+                            .group = processes,
+                            .shard_optimizers = shards});
       run(rt);
       std::vector<Tensor> all;
       for (const auto& entry : rt.weights())
         all.push_back(entry.second.detach().cpu().flatten().to(torch::kComplexDouble));
       return torch::cat(all);
     };
-    const auto expected = weights(tl::alone(), "cpu", false);
+    const auto expected = weights(tl::alone(), false);
     for (const bool shards : {false, true})
       results[name + (shards ? ", sharded" : "")] =
-          (weights(group, arguments.text("device", "cpu"), shards) - expected)
-              .abs()
-              .max()
-              .item<double>();
+          (weights(group, shards) - expected).abs().max().item<double>();
   }
   report(arguments, group.rank(), results, nn::Module());
 }

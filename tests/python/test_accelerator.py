@@ -84,7 +84,7 @@ def test_two_processes_train_as_one_on_the_cpu(tmp_path, style, width, capture):
     assert_same_run(tmp_path, tmp_path / "1", [0, 1], 1e-6 if capture else 1e-10)
 
 
-def test_sharding_and_synced_norms_train_as_one_on_the_cpu(tmp_path):
+def test_sharding_and_synced_norms_train_as_one_process(tmp_path):
     drive("against_one", two_processes(), out=tmp_path, device=DEVICE)
     assert {name: e for name, e in results(tmp_path, 1).items() if e is None or e > 1e-9} == {}
 

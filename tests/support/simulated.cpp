@@ -245,6 +245,7 @@ void register_kernels() {
   kernels->impl("as_strided", &at::native::as_strided_tensorimpl);
   kernels->impl(
       "view", static_cast<at::Tensor (*)(const at::Tensor&, c10::IntArrayRef)>(&at::native::view));
+  kernels->impl("view_as_real", &at::native::view_as_real);
   kernels->impl("_reshape_alias", &at::native::_reshape_alias);
   kernels->impl("record_stream",
                 [](at::Tensor& tensor, at::Stream) { block_of(tensor).recorded = true; });
