@@ -149,6 +149,19 @@ TEST_CASE("recompute fails where the second run cannot be the first") {
   CHECK_FAILS(loss.backward(), "a weight has changed");
   loss = tl::recompute([](const Tensor& h) { return h.exp().mul_(2).sum(); }, weight);
   CHECK_FAILS(loss.backward(), "changed in place");
+  const auto mask = torch::ones({3});
+  loss = tl::recompute([mask](const Tensor& h) { return (h * mask).exp(); }, weight).sum();
+  mask[1] = 0;
+  CHECK_FAILS(loss.backward(), "a tensor that it captured");
+  const std::vector layers{nn::Linear(3, 3), nn::Linear(3, 3)};
+  std::size_t turn = 0;
+  loss =
+      tl::recompute([&](const Tensor& h) { return layers[turn].ptr()->forward(h); }, weight).sum();
+  turn = 1;
+  CHECK_FAILS(loss.backward(), "a loop's counter");
+  auto hidden = weight * 1;
+  hidden += tl::recompute([](const Tensor& h) { return h.sin(); }, hidden);
+  CHECK_THROWS_WITH(hidden.sum().backward(), ContainsSubstring("recompute needs its inputs again"));
 }
 
 TEST_CASE("a function that changes its input keeps its activations, and warns") {

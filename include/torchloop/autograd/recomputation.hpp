@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <mutex>
+#include <torchloop/autograd/result_samples.hpp>
 #include <torchloop/autograd/saved_tensors.hpp>
 #include <torchloop/autograd/side_effects.hpp>
 #include <torchloop/core/late_warnings.hpp>
@@ -43,7 +44,13 @@ class AutocastSetting {
 /// values.
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
-  using Work = std::function<void(const Tensors&)>;
+  /// It returns the results by which a second run can be told from the first, if any.
+  using Work = std::function<Tensors(const Tensors&)>;
+  /// Puts a state in force for as long as its result lives.
+  using Scope = std::function<std::shared_ptr<void>()>;
+
+  /// What a second run must enter too, if the first begins now.
+  static inline thread_local Scope scope_in_force;
 
   Recomputation(const Tensors& inputs, Work again)
       : again_(std::move(again)), device_(device_of(inputs)) {
@@ -51,7 +58,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     for (const auto& input : inputs) inputs_.emplace_back(input, /*is_output=*/false);
   }
 
-  void run_first(const Tensors& inputs, const std::function<void()>& work) {
+  void run_first(const Tensors& inputs, const std::function<Tensors()>& work) {
     // A replay repeats the operations, but would not set the generators back between the two runs.
     const bool is_recorded = ChangesInReplays::recording != nullptr;
     if (!is_recorded) random_ = random_state(device_);
@@ -63,7 +70,9 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
         saved_.emplace_back(saved, is_trained);
       });
     });
-    effects_.watch(work);
+    Tensors results;
+    effects_.watch([&] { results = work(); });
+    if (!is_recorded) samples_ = ResultSamples(results);
     if (is_recorded && effects_.has_drawn()) {
       warn_once(
           "recompute: in a compiled or captured step, a function that draws random numbers keeps "
@@ -166,8 +175,9 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   static void require_same_run(bool same) {
     require(same,
             "recompute: the function did something else when it ran again. It must not depend on a "
-            "variable that has changed since the forward pass, such as a loop's counter or a "
-            "module's mode");
+            "value that has changed since the forward pass, such as a loop's counter, a tensor "
+            "that it captured, a "
+            "module's mode or which weights are frozen");
   }
 
   /// The graph gives each tensor up as it uses it, so a pass that retains the graph saves memory
@@ -183,7 +193,12 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   void run_again() {
     auto inputs = changed_inputs_;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if (!inputs[i].defined()) inputs[i] = inputs_[i].unpack();
+      try {
+        if (!inputs[i].defined()) inputs[i] = inputs_[i].unpack();
+      } catch (c10::Error& error) {
+        TORCH_RETHROW(
+            error, "recompute needs its inputs again: write x = x + recompute(f, x), and not +=");
+      }
     }
     std::vector<Saved> found;
     effects_.rewound([&] {
@@ -200,8 +215,11 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
         return std::make_unique<Hook>(nullptr,
                                       [&](const auto& saved, bool) { found.push_back(*saved); });
       });
-      autocast_.run([&] { again_(inputs); });
+      const auto entered = scope_ ? scope_() : nullptr;
+      Tensors results;
+      autocast_.run([&] { results = again_(inputs); });
       hand_over(found);
+      require_same_run(samples_.match(results));
     });
   }
 
@@ -233,6 +251,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   /// In their places, those that `effects_` rewinds, such as a buffer. Autograd would refuse them.
   Tensors changed_inputs_;
   AutocastSetting autocast_{device_};
+  Scope scope_ = scope_in_force;
+  ResultSamples samples_;
   State random_;
   SideEffects effects_;
   std::vector<Expected> saved_;

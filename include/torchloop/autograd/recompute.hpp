@@ -14,8 +14,11 @@ namespace torchloop { inline namespace v1 {
 
 namespace detail {
 /// Calls `first` now, and `again`, on the same inputs, when a backward pass needs what it saved.
-void run_to_recompute(const std::vector<torch::Tensor>& inputs, const std::function<void()>& first,
-                      std::function<void(const std::vector<torch::Tensor>&)> again);
+/// Both return the results that must be the same.
+void run_to_recompute(
+    const std::vector<torch::Tensor>& inputs,
+    const std::function<std::vector<torch::Tensor>()>& first,
+    std::function<std::vector<torch::Tensor>(const std::vector<torch::Tensor>&)> again);
 }  // namespace detail
 
 /// Returns `function(inputs...)`, but keeps only the inputs for the backward pass, which runs a
@@ -33,10 +36,13 @@ auto recompute(Function function, Inputs... inputs) {
     auto next = saved.begin();
     detail::for_each_slot(arguments, [&](torch::Tensor& tensor) { tensor = *next++; });
     auto fresh = function;
-    std::apply(fresh, arguments);
+    auto repeated = std::apply(fresh, arguments);
+    return detail::slots_of(repeated);
   };
   std::optional<std::decay_t<decltype(function(inputs...))>> result;
-  detail::run_to_recompute(tensors, [&] { result.emplace(function(inputs...)); }, std::move(again));
+  detail::run_to_recompute(
+      tensors, [&] { return detail::slots_of(result.emplace(function(inputs...))); },
+      std::move(again));
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the first run has set it
   return *std::move(result);
 }
@@ -49,7 +55,7 @@ auto recompute(Function function, Inputs... inputs) {
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-TORCHLOOP_INLINE void run_to_recompute(const Tensors& inputs, const std::function<void()>& first,
+TORCHLOOP_INLINE void run_to_recompute(const Tensors& inputs, const std::function<Tensors()>& first,
                                        Recomputation::Work again) {
   std::make_shared<Recomputation>(inputs, std::move(again))->run_first(inputs, first);
 }

@@ -23,7 +23,7 @@ inline void require_syncable_norms(const std::string& name, const torch::nn::Mod
 
 /// The BatchNorm layers of the models that have `sync_batch_norm`. While such a layer is in
 /// training mode, all processes must run it together, forward and backward.
-class SyncedNorms {
+class SyncedNorms : public std::enable_shared_from_this<SyncedNorms> {
  public:
   explicit SyncedNorms(const Collectives& collectives)
       : group_(c10::make_intrusive<NormGroup>(collectives)) {}
@@ -51,12 +51,24 @@ class SyncedNorms {
   /// as the result lives, they are told that they evaluate, and train all the same.
   [[nodiscard]] std::shared_ptr<void> allow_one_sample() {
     auto undo = std::make_shared<Undo>();
+    undo->steps.emplace_back(
+        [outer = std::exchange(Recomputation::scope_in_force, allowing_one_sample())] {
+          Recomputation::scope_in_force = outer;
+        });
     for (auto& layer : layers_) {
       disguise<torch::nn::BatchNorm1dImpl>(layer, *undo);
       disguise<torch::nn::BatchNorm2dImpl>(layer, *undo);
       disguise<torch::nn::BatchNorm3dImpl>(layer, *undo);
     }
     return undo;
+  }
+
+  /// `allow_one_sample`, for one who may outlive this.
+  Recomputation::Scope allowing_one_sample() {
+    return [weak = weak_from_this()] {
+      const auto norms = weak.lock();
+      return norms ? norms->allow_one_sample() : nullptr;
+    };
   }
 
  private:

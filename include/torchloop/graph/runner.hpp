@@ -72,7 +72,11 @@ class GraphRun {
         second{setting_.device, [modes](std::size_t module) { return modes->at(module); }};
     Values outputs;
     run_to_recompute(
-        tensors, [&] { outputs = outputs_of(*body, std::move(inputs), first); },
+        tensors,
+        [&] {
+          outputs = outputs_of(*body, std::move(inputs), first);
+          return std::vector<torch::Tensor>();
+        },
         [body, others, second](const std::vector<torch::Tensor>& saved) {
           auto again = others;
           auto next = saved.begin();
@@ -80,6 +84,7 @@ class GraphRun {
             if (value.isTensor()) value = *next++;
           }
           outputs_of(*body, std::move(again), second);
+          return std::vector<torch::Tensor>();  // a graph has no variable that could have changed
         });
     return outputs;
   }
