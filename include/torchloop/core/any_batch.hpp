@@ -21,6 +21,8 @@ struct BatchInfo {
   bool has_share_of_one = false;
   /// Whether any process lacks even a filler, and so does not run the step.
   bool some_have_none = false;
+  /// Where each process brings its own batch: this one's samples over the mean of all.
+  double relative_size = 1;
 };
 
 /// A batch of any type, so that uploading and the loop need not be templates. Copies share it.

@@ -50,9 +50,10 @@ class BatchShares {
     std::erase_if(batches_, [&](const Held& held) {
       return !held.current && (!held.waits() || (held.pass == pass && held.split == split));
     });
-    const double share = info.samples == 0 ? 0
-                                           : static_cast<double>(info.samples) /
-                                                 static_cast<double>(info.group_samples);
+    const double share = info.samples == 0
+                             ? 0
+                             : info.relative_size * static_cast<double>(info.samples) /
+                                   static_cast<double>(info.group_samples);
     batches_.push_back({.pass = pass,
                         .split = split,
                         .share = share,

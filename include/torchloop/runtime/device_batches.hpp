@@ -36,15 +36,17 @@ class DeviceBatches {
     if (!collectives_.several() || stream_->sharded()) return next_();
     auto batch = ended_ ? std::nullopt : next_();
     ended_ = !batch;
-    const auto group =
-        collectives_.all_reduce({batch ? 1. : 0., batch && batch->info.samples == 1 ? 1. : 0.,
-                                 !batch && filler_.empty() ? 1. : 0.});
+    const auto samples = batch ? static_cast<double>(batch->info.samples) : 0;
+    const auto group = collectives_.all_reduce(
+        {batch ? 1. : 0., samples == 1 ? 1. : 0., !batch && filler_.empty() ? 1. : 0., samples});
     if (group[0] == 0) return std::nullopt;
     if (batch) filler_ = *batch;
     filler_.info = {.has_share_of_one = group[1] > 0, .some_have_none = group[2] > 0};
     if (!batch) return filler_;
     batch->info.has_share_of_one = filler_.info.has_share_of_one;
     batch->info.some_have_none = filler_.info.some_have_none;
+    batch->info.relative_size =
+        samples * static_cast<double>(collectives_.size()) / std::max(group[3], 1.);
     batch->info.last = false;  // another process may have more
     return batch;
   }
