@@ -14,7 +14,8 @@ namespace torchloop { inline namespace v1 { namespace detail {
 
 /// A checkpoint with all its parts. All processes call this, and if it is damaged, all throw that.
 /// Each part's checksum is checked by one of them.
-inline State read_checkpoint(const std::filesystem::path& path, const Collectives& collectives) {
+inline State read_checkpoint(const std::filesystem::path& path, const Collectives& collectives,
+                             bool with_parts = true) {
   State snapshot;
   std::string damage;
   collectives.on_all([&] {
@@ -22,7 +23,7 @@ inline State read_checkpoint(const std::filesystem::path& path, const Collective
       const auto bytes = open_bytes(path);
       refuse_look_alike(bytes);
       snapshot = read_checkpoint_file(bytes, /*verifies=*/true);
-      if (!snapshot.contains("parts")) return;
+      if (!with_parts || !snapshot.contains("parts")) return;
       const PartsFolder parts(path, snapshot);
       for (std::int64_t rank = 0; rank < snapshot.get<std::int64_t>("ranks"); ++rank) {
         const auto shard =

@@ -20,9 +20,9 @@ class PartsFolder {
     return checksum_digits(random()) + checksum_digits(random());
   }
 
-  /// For a checkpoint that is to be written.
+  /// For a checkpoint that is to be written, at its `real_path`.
   PartsFolder(const std::filesystem::path& checkpoint, const std::string& token)
-      : path_(text_of(real_path(checkpoint).string(), '.', token, suffix)), token_(token) {}
+      : path_(text_of(checkpoint.string(), '.', token, suffix)), token_(token) {}
 
   /// The one that a checkpoint names.
   PartsFolder(const std::filesystem::path& checkpoint, const State& saved)
@@ -37,6 +37,16 @@ class PartsFolder {
 
   /// A part is there only once it is whole.
   bool has(std::int64_t rank) const { return std::filesystem::exists(file_of(rank)); }
+
+  /// Once all have been written. It lists the folder, since NFS may remember a name as missing.
+  void require_all(std::int64_t ranks) const {
+    const std::set<std::filesystem::path> found(std::filesystem::directory_iterator(path_), {});
+    for (std::int64_t rank = 0; rank < ranks; ++rank) {
+      require(found.contains(file_of(rank)), "save: rank 0 does not see the part that rank ", rank,
+              " has written, ", file_of(rank).string(),
+              ". With shard_optimizers, all processes must share one file system");
+    }
+  }
 
   void write(std::int64_t rank, State shard) const {
     shard.set("part", label_of(rank));

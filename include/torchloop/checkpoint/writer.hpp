@@ -23,6 +23,7 @@ struct CheckpointWrite {
     if (before) before();
     const auto staged = write_checkpoint(path, whole);
     await_parts();
+    if (parts) parts->require_all(ranks);
     staged.commit();
     const auto target = PartsFolder::real_path(path);
     PartsFolder::remove_unused(target.parent_path(),
@@ -31,7 +32,7 @@ struct CheckpointWrite {
   }
 
   std::filesystem::path path;
-  std::int64_t rank;
+  std::int64_t rank, ranks;
   /// This process's shard, and on rank 0 all else.
   State shard{}, whole{};
   std::optional<PartsFolder> parts{};

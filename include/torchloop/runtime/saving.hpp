@@ -3,6 +3,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <torchloop/checkpoint/finding.hpp>
 #include <torchloop/checkpoint/omitted.hpp>
 #include <torchloop/checkpoint/saved_parts.hpp>
 #include <torchloop/checkpoint/snapshot.hpp>
@@ -63,19 +64,21 @@ inline void save_runtime(RuntimeState& runtime, const std::filesystem::path& pat
   CheckpointWrite job{
       .path = options.background && !path.empty() ? std::filesystem::absolute(path) : path,
       .rank = collectives.rank(),
+      .ranks = collectives.size(),
       .before = options.before_write,
       .after = options.after_write};
   for (const auto& [key, tensor] : snapshot.tensors()) {
     if (key.starts_with("shard/")) job.shard.set(key, tensor);
     else if (job.rank == 0) job.whole.set(key, tensor);
   }
-  const auto token = std::ranges::any_of(runtime.optimizers, &Updater::is_sharded)
-                         ? collectives.all_gather(PartsFolder::new_token()).front()
-                         : "";
-  collectives.on_all([&] {
+  if (std::ranges::any_of(runtime.optimizers, &Updater::is_sharded)) {
+    // Beside rank 0's file, even where a process's own path has its id or the time in it.
+    const auto beside = chosen_path(collectives, [&] { return PartsFolder::real_path(path); });
+    job.parts.emplace(beside, collectives.all_gather(PartsFolder::new_token()).front());
+    job.parts->name_in(job.whole);
+  }
+  collectives.on_rank_zero([&] {
     require(path.has_filename(), "cannot write \"", path.string(), "\": it names no file");
-    if (!token.empty()) job.parts.emplace(path, token).name_in(job.whole);
-    if (job.rank > 0) return;
     show_other_weights(job.whole, *runtime.replica, options.weights);
     job.whole = without_what_is_known(job.whole, *runtime.replica);
   });
