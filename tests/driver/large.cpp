@@ -2,6 +2,10 @@
 
 #include "tests/driver/large.hpp"
 
+#include <sys/resource.h>
+
+#include <csignal>
+
 #include "examples/finetune/resnet.hpp"
 
 namespace driver {
@@ -168,6 +172,24 @@ std::map<std::string, Training> norm_programs() {
                  },
                  31, 7);
            }},
+          {"own_batches",
+           [=](const tl::Runtime& rt) {
+             const auto net =
+                 rt.model("net", std::make_shared<SmallResNet>(), {.sync_batch_norm = true});
+             net->recomputes = true;
+             const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.02});
+             std::vector<Tensor> own;  // with shares of one row, and of none
+             for (const auto& rows :
+                  torch::randn({28, 18}, torch::kDouble).split_with_sizes({2, 3, 4, 5, 7, 7}))
+               own.push_back(rows.tensor_split(rt.size())[static_cast<std::size_t>(rt.rank())]);
+
+             while (opt.updates() < 50) {
+               for (const auto& rows : rt.batches(own)) {
+                 opt.backward((net(rows) - 1).square().mean());
+                 opt.step();
+               }
+             }
+           }},
           {"own_loop", [=](const tl::Runtime& rt) {
              const auto [net, opt] = flat(rt);
              while (opt.updates() < 50) {
@@ -325,9 +347,28 @@ void large_cases(const Arguments& arguments) {
     rt.on_rank_zero([&] { std::filesystem::copy(path, path.parent_path() / "copy"); });
     for (const bool background : {false, true, true}) rt.save(path, {.background = background});
     rt.load(path.parent_path() / "copy");
-    rt.save(rt.rank() == 0 ? path : path / "inside", {.background = true});
+    const auto limit_files = [&](rlim_t bytes) {
+      static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+      const rlimit limit{bytes, RLIM_INFINITY};
+      if (rt.rank() == 1) setrlimit(RLIMIT_FSIZE, &limit);
+    };
+    limit_files(100);
+    rt.save(path, {.background = true});
     results["failed_part"] = failure([&] { rt.wait_for_saves(); });
+    limit_files(RLIM_INFINITY);
     rt.load(path);
+
+    const auto other = arguments.path("out") / "other";
+    rt.save(other / std::to_string(rt.rank()));
+    rt.load(other / "0");
+    const auto hide_parts = [&] {
+      for (const auto& parts : std::filesystem::directory_iterator(other)) {
+        if (parts.is_directory()) std::filesystem::remove(parts.path() / "1.safetensors");
+      }
+    };
+    results["unseen_part"] = failure([&] { rt.save(other / "new", {.before_write = hide_parts}); });
+    tl::Runtime({.device = "cpu", .group = group}).load(other / "0");  // it needs no parts
+    results["alone"] = failure([&] { rt.on_rank_zero([&] { rt.save(path); }); });
   }
   const tl::Runtime rt({.device = "cpu", .group = group});
   const auto net = rt.model("net", nn::BatchNorm1d(2), {.sync_batch_norm = true});
@@ -337,6 +378,7 @@ void large_cases(const Arguments& arguments) {
                       {.batch_size = 8});
   };
   results["slices"] = failure([&] { trainer.fit(data(8), {.micro_batch = 3}); });
+  results["norm_alone"] = failure([&] { rt.on_rank_zero([&] { net(torch::ones({2, 2})); }); });
   results["one_sample"] = failure([&] { trainer.fit(data(1)); });
   // Rank 0's data runs out first, and its statistics must still follow.
   const tl::Batch batch{torch::full({2, 2}, 10.), torch::ones({2, 2})};

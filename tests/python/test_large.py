@@ -13,7 +13,7 @@ def test_any_number_of_ranks_gives_one_processs_weights(tmp_path, size):
     drive("against_one", mpirun(size), out=tmp_path)
     for rank in range(size):
         errors = results(tmp_path, rank)
-        assert len(errors) == 28
+        assert len(errors) == 30
         assert {name: e for name, e in errors.items() if e is None or e > 1e-10} == {}
 
 
@@ -97,9 +97,13 @@ def test_the_small_cases(tmp_path):
         assert found["fp16"] == [1, -1, -4]
         assert found["own_state"] == 32
         assert "cannot" in found["failed_part"]
+        assert "share one file system" in found["unseen_part"]
+        assert "save: all processes must" in found["alone"]
+        assert "synced BatchNorm" in found["norm_alone"]
         assert "micro_batch" in found["slices"]
         assert "the whole group's batch" in found["one_sample"]
         assert found["running_mean"] == pytest.approx(10 * (1 - 0.9**2))
+    assert not (tmp_path / "other/new").exists()
     # The copy's, the last whole save's, and rank 0's part of the one that failed.
     assert len(list(tmp_path.glob("own/*.parts"))) == 3
 

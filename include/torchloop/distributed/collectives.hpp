@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <exception>
@@ -30,16 +32,24 @@ class Collectives {
 
   /// Only for several processes: starts to sum a contiguous tensor in place.
   Communicator::Wait start_all_reduce(const torch::Tensor& tensor) const {
-    return communicator_->all_reduce(as_real(tensor));
+    return communicator().all_reduce(as_real(tensor));
   }
 
   /// Only for several processes.
-  Communicator& communicator() const { return *communicator_; }
+  Communicator& communicator() const {
+    require_together("a synced BatchNorm in training mode, or another call of the group");
+    return *communicator_;
+  }
+
+  void require_together(std::string_view operation) const {
+    require(!several() || !*is_alone_, operation,
+            ": all processes must run it together, so not inside on_rank_zero");
+  }
 
   /// Only for several processes: their tensors of one shape and type, as the rows of a matrix.
   torch::Tensor all_gather_rows(const torch::Tensor& own) const {
     auto all = at::empty({size(), own.numel()}, own.options());
-    communicator_->all_gather(all, own.contiguous().view(-1))();
+    communicator().all_gather(all, own.contiguous().view(-1))();
     return all;
   }
 
@@ -63,14 +73,14 @@ class Collectives {
   std::vector<std::string> all_gather(const std::string& own) const {
     if (!several()) return {own};
     const auto lengths = at::empty({size(), 1}, torch::kLong);
-    communicator_->all_gather(lengths, at::full({1}, std::ssize(own), torch::kLong))();
+    communicator().all_gather(lengths, at::full({1}, std::ssize(own), torch::kLong))();
     const auto longest = lengths.max().item<std::int64_t>();
     const auto padded = at::constant_pad_nd(tensor_of(own), {0, longest - std::ssize(own)});
     std::vector<std::string> texts(static_cast<std::size_t>(size()));
     for (std::int64_t first = 0; first < longest; first += bytes_at_once) {
       const auto piece = padded.slice(0, first, first + bytes_at_once);
       const auto pieces = at::empty({size(), piece.numel()}, torch::kByte);
-      communicator_->all_gather(pieces, piece)();
+      communicator().all_gather(pieces, piece)();
       for (std::int64_t from = 0; from < size(); ++from) {
         const auto left = std::max<std::int64_t>(lengths[from].item<std::int64_t>() - first, 0);
         texts[static_cast<std::size_t>(from)] += bytes_of(pieces[from].slice(0, 0, left));
@@ -147,7 +157,11 @@ class Collectives {
 
   /// Runs `work` on rank 0 while the others wait. If it throws, this throws on all.
   void on_rank_zero(const std::function<void()>& work) const {
-    on_all(rank() == 0 ? work : [] {});
+    on_all([&] {
+      const auto ended =
+          c10::make_scope_exit([&, was = std::exchange(*is_alone_, true)] { *is_alone_ = was; });
+      if (rank() == 0) work();
+    });
   }
 
  private:
@@ -162,7 +176,7 @@ class Collectives {
       lengths.push_back(tensor.numel());
     }
     const auto flat = at::cat(rows);
-    communicator_->broadcast(flat.view(torch::kByte), root)();
+    communicator().broadcast(flat.view(torch::kByte), root)();
     if (rank() == root) return;
     const auto parts = flat.split_with_sizes(lengths);
     for (std::size_t i = 0; i < pack.size(); ++i) {
@@ -172,6 +186,8 @@ class Collectives {
 
   Place place_;
   std::shared_ptr<Communicator> communicator_;
+  /// During `on_rank_zero`. Copies share it.
+  std::shared_ptr<bool> is_alone_ = std::make_shared<bool>();
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -16,6 +16,7 @@ namespace detail {
 inline const Collectives& outside_step(const RuntimeState& runtime, const char* operation) {
   require(!runtime.collectives().several() || !runtime.running_step, operation,
           ": with several processes, call it from a callback and not from a step");
+  runtime.collectives().require_together(operation);
   return runtime.collectives();
 }
 
@@ -58,10 +59,7 @@ TORCHLOOP_INLINE detail::ModelState Runtime::add_model(const std::string& name,
     if (!replica.synced_norms)
       replica.synced_norms = std::make_shared<detail::SyncedNorms>(replica.collectives);
     replica.synced_norms->add(std::move(module));
-    state.allow_one_sample = [weak = std::weak_ptr(replica.synced_norms)] {
-      const auto norms = weak.lock();
-      return norms ? norms->allow_one_sample() : nullptr;
-    };
+    state.allow_one_sample = replica.synced_norms->allowing_one_sample();
   }
   return state;
 }
@@ -204,7 +202,8 @@ TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
   state_->writer.wait();
   std::filesystem::path meant;
   collectives.on_all([&] { meant = detail::as_it_was_then(path, state_->phases); });
-  const auto snapshot = detail::read_checkpoint(meant, collectives);
+  const auto snapshot =
+      detail::read_checkpoint(meant, collectives, /*with_parts=*/!state_->optimizers.empty());
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
   const auto trained = state_->optimizers.empty() ? State() : snapshot.get<State>("trained");
   state_->phases.set_aside = {*state_->replica, trained};
