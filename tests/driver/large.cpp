@@ -291,8 +291,8 @@ void traffic(const Arguments& arguments) {
   const auto counted = std::make_shared<Counted>();
   counted->inner = state.connect(torch::kCPU);
   state.connect = [=](torch::Device) { return counted; };
-  const tl::Runtime rt(
-      {.device = "cpu", .seed = 0, .group = tl::detail::Access::make<tl::Group>(state)});
+  const auto watched = tl::detail::Access::make<tl::Group>(state);
+  const tl::Runtime rt({.device = "cpu", .seed = 0, .group = watched});
   const auto net = rt.model("net", nn::Sequential{nn::Linear(4, 4), nn::Linear(4, 2)});
   const auto table = net->register_buffer("table", torch::ones({50'000})),
              count = net->register_buffer("count", torch::zeros({3}));
@@ -312,6 +312,18 @@ void traffic(const Arguments& arguments) {
   });
   trainer.fit(tl::Loader(tl::tensors(torch::ones({80, 4}), torch::ones({80})), {.batch_size = 4}));
   results["buffers"] = {table[7].item<double>(), count[0].item<double>()};
+
+  const tl::Runtime sharding({.device = "cpu", .group = watched, .shard_optimizers = true});
+  const auto stem = sharding.model("stem", nn::Linear(4, 512));
+  const auto body = sharding.model(
+      "body", nn::Sequential{nn::Linear(512, 512), nn::Linear(512, 512), nn::Linear(512, 512)});
+  const auto opt = sharding.optimizer<tl::SGD>("opt", {stem, body});
+  tl::Trainer(sharding, [&](tl::Step& step, const tl::Batch& batch) {
+    const auto hidden = stem(batch.input);
+    hidden.register_hook([&](const Tensor&) { results["before_stem"] = counted->log; });
+    counted->log.clear();
+    step.minimize(opt, body(hidden).mean());
+  }).fit(std::vector(2, tl::Batch{torch::ones({2, 4}), torch::ones({2})}));
   report(arguments, rt.rank(), results, nn::Module());
 }
 

@@ -89,6 +89,8 @@ def test_an_update_sends_only_what_it_must(tmp_path):
         assert [kind for kind, _ in found["update"]] == kinds
         assert ["broadcast", 3 * 4] in found["update"]
         assert found["buffers"] == [5, 20]
+        # The biases' bucket is complete last, and the weights' gradients do not pile up behind it.
+        assert found["before_stem"].count(["reduce_scatter", 512 * 512 * 4]) >= 2
 
 
 def test_the_small_cases(tmp_path):

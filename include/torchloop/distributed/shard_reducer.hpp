@@ -91,6 +91,22 @@ class ShardReducer final : public GradientReducer {
     for (const auto& slot : slots_) shardings_.push_back(all.of(slot.parameter));
     shapes_.clear();
     for (auto index = slots_.size(); index-- > 0;) place(index);
+    sort_by_completion();
+  }
+
+  /// A bucket that collects small parameters from all over the model must not hold up the others.
+  void sort_by_completion() {
+    std::vector<Bucket> buckets;
+    std::vector<Shape> shapes;
+    for (auto index = slots_.size(); index-- > 0;) {
+      const auto number = slots_[index].bucket;
+      if (buckets_[number].slots.back() != index) continue;
+      for (const auto member : buckets_[number].slots) slots_[member].bucket = buckets.size();
+      buckets.push_back(buckets_[number]);
+      shapes.push_back(shapes_[number]);
+    }
+    buckets_ = std::move(buckets);
+    shapes_ = std::move(shapes);
   }
 
   void place(std::size_t index) {
