@@ -172,6 +172,29 @@ TEST_CASE("a function that changes its input keeps its activations, and warns") 
   CHECK_THAT(warnings.text(), ContainsSubstring("keeps its activations"));
 }
 
+TEST_CASE("large dropout masks are the same in a second run, and so is what is drawn after them") {
+  const auto seed = GENERATE(range(0, 6));
+  const auto gradient = [&](bool recomputes) {
+    torch::manual_seed(static_cast<std::uint64_t>(seed));
+    auto generator = at::detail::createCPUGenerator(1);
+    const auto rows = torch::randint(200, 300, {}).item<std::int64_t>();
+    const auto weight = torch::randn({171, rows}, seed % 2 == 0 ? torch::kFloat : torch::kBFloat16)
+                            .requires_grad_();
+    const auto run = [recomputes](const auto& function, const Tensor& h) {
+      return recomputes ? tl::recompute(function, h) : function(h);
+    };
+    const auto inner = [](const Tensor& h) { return torch::dropout(h.t(), 0.3, true).sin(); };
+    const auto outer = [=](const Tensor& h) {
+      const auto mask = torch::empty_like(h, torch::kBool).bernoulli_(0.5, generator);
+      const auto hidden = run(inner, torch::dropout(h * mask, 0.5, true));
+      return (hidden * torch::randn_like(hidden)).cos() * torch::rand({}, generator);
+    };
+    run(outer, weight).sum().backward();
+    return weight.grad() + torch::rand({}) + torch::rand({}, generator);
+  };
+  CHECK(gradient(true).equal(gradient(false)));
+}
+
 TEST_CASE("an input that is in no graph may change, and changes once") {
   const Warnings warnings;
   const auto weight = torch::tensor({-1., 2.}, torch::requires_grad()), count = torch::ones({2});

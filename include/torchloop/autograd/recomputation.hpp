@@ -4,6 +4,8 @@
 
 #include <deque>
 #include <mutex>
+#include <torchloop/autograd/dropout_masks.hpp>
+#include <torchloop/autograd/freed_memory.hpp>
 #include <torchloop/autograd/result_samples.hpp>
 #include <torchloop/autograd/saved_tensors.hpp>
 #include <torchloop/autograd/side_effects.hpp>
@@ -71,7 +73,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       });
     });
     Tensors results;
-    effects_.watch([&] { results = work(); });
+    const auto watched = [&] { effects_.watch([&] { results = work(); }); };
+    device_.is_cpu() && !is_recorded ? masks_.keep_from(watched) : watched();
     if (!is_recorded) samples_ = ResultSamples(results);
     if (is_recorded && effects_.has_drawn()) {
       warn_once(
@@ -84,11 +87,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
           "recompute: a function that changes an activation from outside it in place, such as its "
           "input, keeps its activations");
     } else {
-      for (const auto& expected : saved_) {
-        if (const auto saved = expected.place.lock(); saved && saved->is_unchanged())
-          saved->values.reset();
-      }
-      has_let_go_ = true;
+      let_go();
       for (const auto& input : inputs)
         changed_inputs_.push_back(effects_.changed(input) ? input : torch::Tensor());
     }
@@ -180,6 +179,18 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
             "module's mode or which weights are frozen");
   }
 
+  void let_go() {
+    for (const auto& expected : saved_) {
+      const auto saved = expected.place.lock();
+      if (!saved || !saved->is_unchanged()) continue;
+      const auto values = std::exchange(saved->values, {});
+      if (values.is_cpu() && values.has_storage() && values.storage().use_count() == 1)
+        cpu_bytes_ += values.storage().nbytes();
+    }
+    has_let_go_ = true;
+    note_freed(cpu_bytes_);
+  }
+
   /// The graph gives each tensor up as it uses it, so a pass that retains the graph saves memory
   /// too.
   torch::Tensor take(Saved& saved) {
@@ -191,6 +202,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   void run_again() {
+    note_freed(cpu_bytes_);  // about as much as the block after this one has given up
     auto inputs = changed_inputs_;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       try {
@@ -217,7 +229,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       });
       const auto entered = scope_ ? scope_() : nullptr;
       Tensors results;
-      autocast_.run([&] { results = again_(inputs); });
+      autocast_.run([&] { masks_.lend_to([&] { results = again_(inputs); }); });
       hand_over(found);
       require_same_run(samples_.match(results));
     });
@@ -254,9 +266,12 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   Scope scope_ = scope_in_force;
   ResultSamples samples_;
   State random_;
+  DropoutMasks masks_;
   SideEffects effects_;
   std::vector<Expected> saved_;
   Tensors results_;
+  /// What letting go has freed.
+  std::size_t cpu_bytes_ = 0;
   bool has_let_go_ = false;
   std::mutex mutex_;
 };

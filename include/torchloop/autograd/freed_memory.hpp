@@ -1,0 +1,26 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdlib>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Says that so many bytes of CPU tensors have been freed, and now and then gives the heap's free
+/// pages back. glibc seldom fits an aligned tensor into the hole of an earlier one, and would keep
+/// most of what `recompute` saves.
+inline void note_freed([[maybe_unused]] std::size_t bytes) {
+#ifdef __GLIBC__
+  constexpr auto worth_a_call = std::size_t{64} << 20U;
+  static std::atomic<std::size_t> freed;
+  if ((freed += bytes) < worth_a_call) return;
+  freed = 0;
+  malloc_trim(0);
+#endif
+}
+
+}}}  // namespace torchloop::v1::detail
