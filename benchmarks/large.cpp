@@ -18,8 +18,10 @@ using Figures = std::map<std::string, double>;
 
 /// 12 layers of width 128 on 16 sequences of 256, whose activations are a hundred times their
 /// weights.
-auto transformer_trial(bool recomputes) {
+auto transformer_trial(bool recomputes, bool cached) {
   return [=](const Setting& setting) {
+    // With room for all that the kept side frees, so that neither side waits for new pages.
+    if (cached && !setting.small) tl::cache_cpu_memory({.limit = std::int64_t{4} << 30});
     const tl::Runtime rt({.device = setting.device, .seed = 0, .group = setting.group});
     const nn::ModuleList made;
     for (int i = 0; i < (setting.small ? 1 : 12); ++i)
@@ -127,12 +129,15 @@ auto holding_trial(bool background) {
 }  // namespace
 
 std::vector<Case> large_cases() {
-  std::vector<Case> cases{{"transformer", "kept", 1, transformer_trial(false)},
-                          {"transformer", "recomputed", 1, transformer_trial(true)},
-                          {"sharding", "whole", 1, sharding_trial(false)},
-                          {"sharding", "sharded", 1, sharding_trial(true)},
-                          {"holding", "plain", 1, holding_trial(false)},
-                          {"holding", "background", 1, holding_trial(true)}};
+  std::vector<Case> cases{
+      {"transformer", "kept", 1, transformer_trial(false, false)},
+      {"transformer", "recomputed", 1, transformer_trial(true, false)},
+      {"cached_transformer", "kept", 1, transformer_trial(false, true), Tuning::cache},
+      {"cached_transformer", "recomputed", 1, transformer_trial(true, true), Tuning::cache},
+      {"sharding", "whole", 1, sharding_trial(false)},
+      {"sharding", "sharded", 1, sharding_trial(true)},
+      {"holding", "plain", 1, holding_trial(false)},
+      {"holding", "background", 1, holding_trial(true)}};
   for (auto& entry : cases) entry.takes_seconds = true;
   return cases;
 }

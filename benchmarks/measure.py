@@ -38,7 +38,8 @@ BURSTS = {
     "samples": 2,
     "samples_by_hand": 2,
     "checkpoint": 1,
-    "transformer": 1,
+    "transformer": 2,
+    "cached_transformer": 2,
     "holding": 1,
 }
 
@@ -177,6 +178,8 @@ class Bench:
             if side in PEERS + JAX
             else TUNING.get(side, "none")
             if name in [*STEPS, "gpt2", "limit_flops"]
+            else "cache"
+            if name.startswith("cached_")
             else "none"
         )
         return self.server(kind).ask(f"{name}/{side}/{self.device}")

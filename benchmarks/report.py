@@ -11,6 +11,7 @@ from measure import JAX, PEERS, RANKS, STEPS, Bench, Estimate, export_models, re
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
 DATA = ["mapped", "stream"]
+TRANSFORMERS = ["transformer", "cached_transformer"]
 STREAM_SAMPLES = 10_000
 # Inside scan, XLA runs convolutions many times as slowly as it does by call.
 CONVOLUTIONAL = ["cnn", "unet"]
@@ -41,7 +42,9 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.ranks:
         return dict.fromkeys(("mlp", "cnn", "unet"), RANKS)
     if flags.large:
-        return {"transformer": ["kept", "recomputed"], "holding": ["plain", "background"]}
+        return {name: ["kept", "recomputed"] for name in TRANSFORMERS} | {
+            "holding": ["plain", "background"]
+        }
     if flags.data:
         return {name: ["plain", "torchloop"] for name in DATA}
     if flags.levers:
@@ -175,12 +178,13 @@ def print_exported_memory(bench: Bench) -> None:
 
 
 def print_large(bench: Bench) -> None:
-    kept, recomputed = (
-        bench.alone("transformer", side)["process_mb"] for side in ("kept", "recomputed")
-    )
-    print(
-        f"The transformer's process peaks at {kept:.0f} MB, and with recompute at {recomputed:.0f}: {kept / recomputed:.2f} times less."
-    )
+    for name in TRANSFORMERS:
+        kept, recomputed = (
+            bench.alone(name, side)["process_mb"] for side in ("kept", "recomputed")
+        )
+        print(
+            f"{name} peaks at {kept:.0f} MB, and with recompute at {recomputed:.0f}: {kept / recomputed:.2f} times less."
+        )
     for key, which in (("first_held_ms", "A run's first"), ("held_ms", "A later")):
         plain, background = (bench.values("holding", side, key) for side in ("plain", "background"))
         share = Estimate.of([ours / whole for ours, whole in zip(background, plain, strict=True)])
