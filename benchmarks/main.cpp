@@ -1,6 +1,6 @@
 // Google Benchmark over all cases, named COMPARISON/SIDE/DEVICE. With --serve it reads names from
 // standard input and answers each with a line of JSON, so that scripts/bench can alternate between
-// processes that are tuned differently.
+// processes that are tuned differently. With --answer it does so for the names that follow.
 
 #include <benchmark/benchmark.h>
 #include <torch/torch.h>
@@ -27,14 +27,17 @@ bool tune(bench::Tuning wanted) {
   return true;
 }
 
-/// A server goes on with a trial each time it is asked for, until it is told to forget.
+/// Google Benchmark's own table, `--serve`, or `--answer`.
+enum class Mode : std::uint8_t { listing, serving, answering };
+
+/// A trial goes on each time it is asked for, until a server is told to forget.
 std::map<std::string, bench::Trial>& trials() {
   static std::map<std::string, bench::Trial> kept;
   return kept;
 }
 
 void measure(benchmark::State& state, const bench::Case& entry, torch::Device device,
-             std::int64_t repeats, bool serving) {
+             std::int64_t repeats, Mode mode) {
   if (!tune(entry.tuning)) {
     state.SkipWithError("this process is already tuned, which would be unfair");
     return;
@@ -43,7 +46,8 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   const auto without_trial = megabytes("VmRSS:");
   const auto start = std::chrono::steady_clock::now();
   if (!trial.run)
-    trial = entry.set_up({.device = device, .group = tl::join(), .compared = serving});
+    trial =
+        entry.set_up({.device = device, .group = tl::join(), .compared = mode == Mode::serving});
   state.counters["set_up_s"] =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const auto peak_of_set_up = megabytes("VmHWM:");
@@ -63,7 +67,7 @@ void measure(benchmark::State& state, const bench::Case& entry, torch::Device de
   if (trial.figures) {
     for (const auto& [name, value] : trial.figures()) state.counters[name] = value;
   }
-  if (!serving) trials().clear();
+  if (mode == Mode::listing) trials().clear();
 }
 
 struct LineReporter : benchmark::BenchmarkReporter {
@@ -82,7 +86,7 @@ void answer(const std::string& name) {
   if (tl::join().rank() == 0) std::cout << reporter.answer << '\n' << std::flush;
 }
 
-void register_cases(bool serving) {
+void register_cases(Mode mode) {
   auto cases = bench::step_cases();
   std::ranges::move(bench::part_cases(), std::back_inserter(cases));
   std::ranges::move(bench::large_cases(), std::back_inserter(cases));
@@ -95,9 +99,10 @@ void register_cases(bool serving) {
     for (const auto device : devices) {
       // A server runs short bursts, and many of them.
       const auto repeats =
-          entry.repeats * ((serving && device.is_cpu()) || entry.takes_seconds ? 1 : 10);
+          entry.repeats *
+          ((mode == Mode::serving && device.is_cpu()) || entry.takes_seconds ? 1 : 10);
       const auto name = c10::str(entry.comparison, '/', entry.side, '/', device);
-      benchmark::RegisterBenchmark(name.c_str(), measure, entry, device, repeats, serving)
+      benchmark::RegisterBenchmark(name.c_str(), measure, entry, device, repeats, mode)
           ->Iterations(repeats)
           ->UseRealTime()
           ->Unit(benchmark::kMillisecond);
@@ -110,9 +115,11 @@ void register_cases(bool serving) {
 int main(int argc, char** argv) try {
   benchmark::Initialize(&argc, argv);
   const std::vector<std::string> words(argv + 1, argv + argc);
-  const bool serving = words == std::vector<std::string>{"--serve"};
-  register_cases(serving);
-  if (serving) {
+  const auto mode = words == std::vector<std::string>{"--serve"} ? Mode::serving
+                    : words.size() > 1 && words[0] == "--answer" ? Mode::answering
+                                                                 : Mode::listing;
+  register_cases(mode);
+  if (mode == Mode::serving) {
     std::cout << nlohmann::json{{"libtorch", TORCH_VERSION},
                                 {"torchloop", tl::version},
                                 {"compiler", __VERSION__},
@@ -123,14 +130,14 @@ int main(int argc, char** argv) try {
     for (std::string name; std::getline(std::cin, name);) {
       name == "forget" ? trials().clear() : answer(name);
     }
-    trials().clear();
-  } else if (words.size() == 2 && words[0] == "--answer") {
-    answer(words[1]);
+  } else if (mode == Mode::answering) {
+    std::for_each(words.begin() + 1, words.end(), answer);
   } else if (benchmark::ReportUnrecognizedArguments(argc, argv)) {
     return 1;
   } else {
     benchmark::RunSpecifiedBenchmarks();
   }
+  trials().clear();
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';

@@ -16,7 +16,12 @@ from typing import Any
 
 PEERS = ["eager", "tuned", "compile", "lightning", "accelerate"]
 JAX = ["jax", "jax_scan"]
-RANKS = ["one_process", "unconnected", "two_ranks", "sharded", "ddp", "zero"]
+PAIRED = ["unconnected", "two_ranks", "sharded"]
+PYTORCH_RANKS = ["ddp", "zero"]
+RANKS = ["one_process", *PAIRED, *PYTORCH_RANKS]
+CASE_OF = {"one_process": "torchloop", "two_ranks": "torchloop"}
+MPIRUN = "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,sm -n".split()
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node".split()
 PEERS_SCRIPT = str(Path(__file__).with_name("peers.py"))
 TUNING = {
     "cache": "cache",
@@ -120,49 +125,27 @@ class Bench:
 
         return self.servers[kind]
 
-    def launch(self, name: str, side: str, ranks: str = "2") -> Answer:
-        """Runs a workload on processes of one thread each."""
-        if side == "one_process":
-            ranks = "1"
-        case = "torchloop" if side in ("one_process", "two_ranks") else side
-        command = [
-            "mpirun",
-            "--allow-run-as-root",
-            "--oversubscribe",
-            "--mca",
-            "pml",
-            "ob1",
-            "--mca",
-            "btl",
-            "self,sm",
-            "-n",
-            ranks,
-            self.binary,
-            "--answer",
-            f"{name}/{case}/{self.device}",
-        ]
-        if side in ("ddp", "zero"):
-            command = [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                "--local-addr",
-                "127.0.0.1",
-                "--nproc-per-node",
-                ranks,
-                PEERS_SCRIPT,
-                f"{name}/{side}/{self.device}",
-            ]
-        done = subprocess.run(
-            command,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            check=True,
-            timeout=300,
-        )
-        answer: Answer = json.loads(done.stdout)
-        return answer
+    def launch(self, name: str, sides: list[str], ranks: int = 2) -> list[Answer]:
+        """Runs the sides in turn, in one group of processes of one thread each."""
+        cases = [f"{name}/{CASE_OF.get(side, side)}/{self.device}" for side in sides]
+        command = [*MPIRUN, str(ranks), self.binary, "--answer", *cases]
+        if sides[0] in PYTORCH_RANKS:
+            command = [sys.executable, *TORCHRUN, str(ranks), PEERS_SCRIPT, *cases]
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+        printed = subprocess.check_output(command, env=one_thread, timeout=300)
+        return [json.loads(line) for line in printed.splitlines()]
+
+    def turns_on_ranks(self, name: str, sides: list[str]) -> list[dict[str, Answer]]:
+        """Ours take turns in one pair of processes. Each of the others starts anew, and runs once."""
+        paired = [side for side in sides if side in PAIRED]
+        orders = [paired[::-1] if i % 2 else paired for i in range(BURSTS.get(name, 6))]
+        answers = iter(self.launch(name, [side for order in orders for side in order]))
+        others = {
+            side: self.launch(name, [side], 1 if side == "one_process" else 2)[0]
+            for side in sides
+            if side not in PAIRED
+        }
+        return [others | {side: next(answers) for side in order} for order in orders]
 
     def alone(self, name: str, side: str) -> Answer:
         """In a process that has run nothing else, as memory and start-up times need."""
@@ -171,8 +154,6 @@ class Bench:
         return answer
 
     def ask(self, name: str, side: str) -> Answer:
-        if side in RANKS:
-            return self.launch(name, side)
         kind = (
             "python"
             if side in PEERS + JAX
@@ -186,11 +167,13 @@ class Bench:
 
     def alternate(self, name: str, sides: list[str]) -> None:
         """One round: short bursts of each side in turn, so that all meet the same noise."""
-        bursts = 1 if "two_ranks" in sides else BURSTS.get(name, 6)
-        turns = [
-            {side: self.ask(name, side) for side in (sides[::-1] if i % 2 else sides)}
-            for i in range(bursts)
-        ]
+        if "two_ranks" in sides:
+            turns = self.turns_on_ranks(name, sides)
+        else:
+            turns = [
+                {side: self.ask(name, side) for side in (sides[::-1] if i % 2 else sides)}
+                for i in range(BURSTS.get(name, 6))
+            ]
         require_agreement(name, turns[0])
         self.turns.setdefault(name, []).append(turns)
         for server in self.servers.values():

@@ -191,7 +191,7 @@ def print_large(bench: Bench) -> None:
         print(
             f"{which} background save of 400 MB holds it up for {share} of a plain one's {Estimate.of(plain).value:.0f} ms."
         )
-    found = {side: bench.launch("sharding", side, ranks="4") for side in ("whole", "sharded")}
+    found = {side: bench.launch("sharding", [side], ranks=4)[0] for side in ("whole", "sharded")}
     require_agreement("sharding", found)
     phases = ("train_mb", "save_mb", "load_mb")
     table(

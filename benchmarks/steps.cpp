@@ -256,10 +256,11 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
                            : std::make_shared<tl::Trainer<Tensors>>(rt, step);
   const auto history = std::make_shared<tl::History>();
   return {[=, batch = work.batch](std::int64_t steps) {
-            all.sum(0);  // so that unconnected processes run at the same time
+            all.sum(0);  // unconnected processes start together too
             // The last step is an epoch of its own, so that its loss can be compared.
             if (steps > 1) trainer->fit(std::vector(static_cast<std::size_t>(steps - 1), batch));
             *history = trainer->fit(std::vector(1, batch));
+            all.sum(0);  // and the time is that until both are done
           },
           [=] { return history->last("train/loss"); }};
 }
