@@ -20,8 +20,6 @@ using Figures = std::map<std::string, double>;
 /// weights.
 auto transformer_trial(bool recomputes, bool cached) {
   return [=](const Setting& setting) {
-    // With room for all that the kept side frees, so that neither side waits for new pages.
-    if (cached && !setting.small) tl::cache_cpu_memory({.limit = std::int64_t{4} << 30});
     const tl::Runtime rt({.device = setting.device, .seed = 0, .group = setting.group});
     const nn::ModuleList made;
     for (int i = 0; i < (setting.small ? 1 : 12); ++i)
@@ -33,6 +31,8 @@ auto transformer_trial(bool recomputes, bool cached) {
     const auto last = std::make_shared<Tensor>();
     return repeating(
         [=] {
+          // With room for all that the kept side frees, so that neither side waits for new pages.
+          if (cached && !setting.small) tl::cache_cpu_memory({.limit = std::int64_t{4} << 30});
           auto x = input;
           for (const auto& module : *layers) {
             const auto layer = [module](const Tensor& h) {
