@@ -77,6 +77,9 @@ endforeach()
 set_tests_properties(test_accelerator test_distributed test_examples test_interchange test_large test_launchers
                      test_release_0_1 test_science PROPERTIES PROCESSORS 2)
 
+# The longest go first, so that neither ends alone on one core.
+set_tests_properties(test_package test_source PROPERTIES COST 100)
+
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/replay_test.cpp)
 set_target_properties(loader_tests PROPERTIES UNITY_BUILD ON)
 torchloop_program(loader_tests test_support Catch2::Catch2)
