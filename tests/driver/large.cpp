@@ -290,7 +290,9 @@ void traffic(const Arguments& arguments) {
   auto state = tl::detail::Access::state(group);
   const auto counted = std::make_shared<Counted>();
   counted->inner = state.connect(torch::kCPU);
-  state.connect = [=](torch::Device) { return counted; };
+  state.connect = [shared = std::shared_ptr<tl::detail::Communicator>(counted)](torch::Device) {
+    return shared;
+  };
   const auto watched = tl::detail::Access::make<tl::Group>(state);
   const tl::Runtime rt({.device = "cpu", .seed = 0, .group = watched});
   const auto net = rt.model("net", nn::Sequential{nn::Linear(4, 4), nn::Linear(4, 2)});

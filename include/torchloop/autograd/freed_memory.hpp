@@ -17,7 +17,8 @@ inline void note_freed([[maybe_unused]] std::size_t bytes) {
 #ifdef __GLIBC__
   constexpr auto worth_a_call = std::size_t{64} << 20U;
   static std::atomic<std::size_t> freed;
-  if ((freed += bytes) < worth_a_call) return;
+  freed += bytes;
+  if (freed < worth_a_call) return;
   freed = 0;
   malloc_trim(0);
 #endif

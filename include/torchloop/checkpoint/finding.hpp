@@ -100,7 +100,9 @@ inline std::optional<State> read_last_of_fit(const std::filesystem::path& place,
   try {
     return read_checkpoint(path, collectives);
   } catch (const Damaged& damage) {
-    if (collectives.rank() == 0) TORCH_WARN(damage.what());
+    if (collectives.rank() == 0) {
+      TORCH_WARN(damage.what());
+    }
     return std::nullopt;
   }
 }
