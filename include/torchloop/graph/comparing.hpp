@@ -56,8 +56,8 @@ inline std::vector<torch::Tensor> results_of(const Trace& trace) {
 /// Views so small that arithmetic on one takes no memory to speak of.
 inline std::vector<torch::Tensor> in_pieces(const torch::Tensor& tensor) {
   if (tensor.dim() == 0) return {tensor};
-  return tensor.chunk(1 + tensor.numel() / 16384,
-                      std::ranges::max_element(tensor.sizes()) - tensor.sizes().begin());
+  const auto sizes = tensor.sizes();
+  return tensor.chunk(1 + tensor.numel() / 16384, std::ranges::max_element(sizes) - sizes.begin());
 }
 
 /// Within a `tolerance` of each expected tensor's largest finite element.
