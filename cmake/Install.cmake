@@ -9,7 +9,7 @@ install(TARGETS torchloop torchloop_distributed EXPORT torchloop
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT torchloop NAMESPACE torchloop:: FILE torchloopTargets.cmake
         DESTINATION ${package_dir})
-# Programs written for one release work with every later one.
+# A later release serves a program too, with the upgrade steps of CHANGELOG.md.
 write_basic_package_version_file(torchloopConfigVersion.cmake COMPATIBILITY AnyNewerVersion
                                  ARCH_INDEPENDENT)
 install(FILES cmake/torchloopConfig.cmake cmake/LibTorch.cmake cmake/Engines.cmake

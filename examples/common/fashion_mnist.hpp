@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
-#include <torchloop/data/tensors.hpp>
+#include <torchloop/torchloop.hpp>
 
 #include "examples/common/idx.hpp"
 

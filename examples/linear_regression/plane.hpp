@@ -2,7 +2,7 @@
 
 #include <torch/nn.h>
 
-#include <torchloop/core/batch.hpp>
+#include <torchloop/torchloop.hpp>
 
 namespace example {
 

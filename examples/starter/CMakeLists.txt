@@ -8,7 +8,7 @@ if(TORCHLOOP_GIT)
   FetchContent_Declare(torchloop GIT_REPOSITORY ${TORCHLOOP_GIT} GIT_TAG origin/HEAD)
   FetchContent_MakeAvailable(torchloop)
 else()
-  find_package(torchloop 0.1 REQUIRED)
+  find_package(torchloop 0.2 REQUIRED)
 endif()
 
 add_executable(train main.cpp)

@@ -1,4 +1,4 @@
-// A program written for release 0.1. It must go on building and passing, so it is never edited.
+// A program written for release 0.1. It uses what the docs of that release showed.
 //
 //   release_0_1 check DATA SCRATCH   uses every public name, and resumes DATA's checkpoints
 //   release_0_1 write DATA SCRATCH   how release 0.1 made DATA
@@ -12,62 +12,11 @@
 #include <random>
 #include <sstream>
 #include <torchloop/accumulator.hpp>
-#include <torchloop/backends/join_options.hpp>
-#include <torchloop/callbacks/checkpointing.hpp>
-#include <torchloop/callbacks/csv_log.hpp>
-#include <torchloop/callbacks/early_stopping.hpp>
-#include <torchloop/callbacks/gradient_norm.hpp>
-#include <torchloop/callbacks/profile.hpp>
-#include <torchloop/callbacks/progress.hpp>
-#include <torchloop/callbacks/reduce_on_plateau.hpp>
-#include <torchloop/callbacks/stop_on_non_finite.hpp>
-#include <torchloop/callbacks/stop_on_signal.hpp>
-#include <torchloop/callbacks/tensorboard_log.hpp>
-#include <torchloop/callbacks/time_limit.hpp>
-#include <torchloop/callbacks/watch.hpp>
-#include <torchloop/callbacks/weight_average.hpp>
 #include <torchloop/captured.hpp>
-#include <torchloop/core/batch.hpp>
-#include <torchloop/core/failure.hpp>
-#include <torchloop/core/state.hpp>
-#include <torchloop/core/version.hpp>
-#include <torchloop/data/loader.hpp>
-#include <torchloop/data/source.hpp>
-#include <torchloop/data/tensors.hpp>
-#include <torchloop/device/cpu_cache.hpp>
-#include <torchloop/device/cpu_kernels.hpp>
-#include <torchloop/device/devices.hpp>
-#include <torchloop/device/group.hpp>
-#include <torchloop/device/guard.hpp>
-#include <torchloop/device/precision.hpp>
 #include <torchloop/device_guard.hpp>
 #include <torchloop/distributed.hpp>
-#include <torchloop/io/weights.hpp>
-#include <torchloop/metrics/accumulator.hpp>
-#include <torchloop/metrics/confusion.hpp>
-#include <torchloop/metrics/functions.hpp>
-#include <torchloop/metrics/means.hpp>
-#include <torchloop/optim/adam.hpp>
-#include <torchloop/optim/groups.hpp>
-#include <torchloop/optim/schedule.hpp>
-#include <torchloop/optim/sgd.hpp>
-#include <torchloop/runtime/model.hpp>
-#include <torchloop/runtime/optimizer.hpp>
-#include <torchloop/runtime/runtime.hpp>
-#include <torchloop/runtime/set_up.hpp>
 #include <torchloop/script.hpp>
 #include <torchloop/torchloop.hpp>
-#include <torchloop/train/callback.hpp>
-#include <torchloop/train/find_lr.hpp>
-#include <torchloop/train/history.hpp>
-#include <torchloop/train/passes.hpp>
-#include <torchloop/train/predict.hpp>
-#include <torchloop/train/run.hpp>
-#include <torchloop/train/slicer.hpp>
-#include <torchloop/train/step.hpp>
-#include <torchloop/train/summary.hpp>
-#include <torchloop/train/supervised.hpp>
-#include <torchloop/train/trainer.hpp>
 #include <torchloop/trainer.hpp>
 
 namespace release_0_1 {

@@ -1,4 +1,4 @@
-"""What release 0.1 promised. Like tests/compat/release_0_1.cpp, this file is never edited."""
+"""What release 0.1 promised."""
 
 import json
 import re

@@ -29,11 +29,6 @@ def includes(path):
     return re.findall(r'#include [<"](.*)[>"]', path.read_text())
 
 
-def only_forwards(path):
-    """Whether this is the old name of a header that has moved."""
-    return len(path.read_text().splitlines()) == 1
-
-
 def compile_text(folder, text, precompiled=True, status=0):
     """Compiles as the examples are, with warnings as errors."""
     entries = json.loads((BUILD / "compile_commands.json").read_text())
@@ -50,7 +45,7 @@ def compile_text(folder, text, precompiled=True, status=0):
 
 
 def test_each_folder_includes_only_from_the_rows_above_it():
-    headers = [path for path in LIBRARY.glob("*/*.hpp") if not only_forwards(path)]
+    headers = list(LIBRARY.glob("*/*.hpp"))
     assert {path.parent.name for path in headers} == ROW.keys()
     for path in headers:
         for name in includes(path):
@@ -65,6 +60,11 @@ def test_each_folder_includes_only_from_the_rows_above_it():
         for name in includes(LIBRARY / "torchloop.hpp")
         if re.search("backends|captured|compiled|distributed|exported|script", name)
     ]
+
+
+def test_the_examples_include_only_public_headers():
+    for path in (ROOT / "examples").rglob("*.?pp"):
+        assert not [name for name in includes(path) if re.match("torchloop/.*/", name)], path
 
 
 def test_callbacks_use_only_what_users_have():

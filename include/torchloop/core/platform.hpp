@@ -24,7 +24,7 @@
 #include <nmmintrin.h>
 #endif
 
-// Every call to the operating system or the processor is in this file, or in signals.hpp.
+// Files, processes, the terminal and the processor, where standard C++ does not reach.
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

@@ -1,1 +1,0 @@
-#include <torchloop/cpu/kernels.hpp>

@@ -1,1 +1,0 @@
-#include <torchloop/distributed/group.hpp>

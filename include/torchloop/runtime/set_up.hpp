@@ -1,1 +1,0 @@
-#include <torchloop/runtime/runtime.hpp>

@@ -1,1 +1,0 @@
-#include <torchloop/metrics/history.hpp>

@@ -1,1 +1,0 @@
-#include <torchloop/train/trainer.hpp>
