@@ -69,12 +69,26 @@ struct ZipMember {
   std::uint64_t flags, method, crc, size, packed_size, offset;
 };
 
+/// Where the last record starts. Its signature may also stand in its own numbers, and in the
+/// comment that follows it, so the one counts whose comment ends the file. Failing that, the file
+/// has been padded, and the last whole one counts.
+inline std::size_t end_record_in(std::string_view tail) {
+  constexpr std::size_t size = 22;
+  constexpr std::string_view signature = "PK\5\6";
+  require(tail.size() >= size, damaged_zip);
+  const auto last = tail.rfind(signature, tail.size() - size);
+  require(last != tail.npos, damaged_zip);
+  for (auto at = last; at != tail.npos; at = at > 0 ? tail.rfind(signature, at - 1) : tail.npos) {
+    if (at + size + number_at(tail, at + 20, 2) == tail.size()) return at;
+  }
+  return last;
+}
+
 /// The central directory, which the last records of the file point to.
 inline std::string directory_of_zip(const Bytes& file) {
   const auto tail_size = std::min<std::uint64_t>(file.size, 66'000);
   const auto tail = file.text(file.size - tail_size, tail_size);
-  const auto end = tail.rfind("PK\5\6");
-  require(end != std::string::npos, damaged_zip);
+  const auto end = end_record_in(tail);
   auto size = number_at(tail, end + 12, 4), offset = number_at(tail, end + 16, 4);
   if (end >= 20 && tail.compare(end - 20, 4, "PK\6\7") == 0) {
     const auto wide_end = part_of_zip(file, number_at(tail, end - 12, 8), 56);
