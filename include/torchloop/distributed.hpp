@@ -52,7 +52,8 @@ inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device d
   }
   require(place.launcher != "torchrun", "join: on ", device.type(),
           " the processes talk through "
-          "MPI, so start them with mpirun and not with torchrun");
+          "MPI, so start them with mpirun and not with torchrun, and leave its variables RANK and "
+          "WORLD_SIZE unset");
 #ifdef TORCHLOOP_WITH_MPI
   place_in_world(place, options);
   return std::make_shared<MpiCommunicator>(MPI_COMM_WORLD, options);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdint>
@@ -32,13 +33,27 @@ inline std::optional<std::int64_t> number_in_environment(const char* name) {
   return number;
 }
 
-inline Place launched_place() {
-  struct Variables {
-    const char *launcher, *rank, *size, *local_rank;
-  };
-  // The inner launcher first: torchrun and mpirun also run inside a SLURM job.
-  static constexpr std::array<Variables, 8> launchers{{
-      {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK"},
+/// The variables in which a launcher gives a place. Some give no size.
+struct LauncherVariables {
+  std::optional<Place> read() const {
+    const bool tells_size = size != nullptr;
+    if (tells_size && std::getenv(size) == nullptr) return std::nullopt;
+    const auto processes = tells_size ? number_in_environment(size) : 0;
+    const auto own = number_in_environment(rank);
+    if (!processes || !own) return std::nullopt;
+    if (tells_size)
+      require(*own < *processes, "join: ", rank, " is ", *own, ", but ", size, " is ", *processes);
+    auto local = number_in_environment(local_rank);
+    if (!local) local = number_in_environment("SLURM_LOCALID");
+    return Place{*own, *processes, local.value_or(*own), launcher};
+  }
+
+  const char *launcher, *rank, *size, *local_rank;
+};
+
+/// From MPI's launchers and SLURM's. The inner one comes first: mpirun also runs in a SLURM job.
+inline std::optional<Place> place_from_mpi_or_slurm() {
+  static constexpr std::array<LauncherVariables, 7> launchers{{
       {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
       {"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"},
       {"mpiexec", "PALS_RANKID", nullptr, "PALS_LOCAL_RANKID"},
@@ -47,20 +62,31 @@ inline Place launched_place() {
       {"mpiexec", "PMI_RANK", nullptr, "PMI_LOCAL_RANK"},
       {"mpiexec", "PMIX_RANK", nullptr, "PMI_LOCAL_RANK"},
   }};
-  for (const auto& names : launchers) {
-    const bool tells_size = names.size != nullptr;
-    if (tells_size && std::getenv(names.size) == nullptr) continue;
-    const auto size = tells_size ? number_in_environment(names.size) : 0;
-    const auto rank = number_in_environment(names.rank);
-    if (!size || !rank) continue;
-    if (tells_size)
-      require(*rank < *size, "join: ", names.rank, " is ", *rank, ", but ", names.size, " is ",
-              *size);
-    auto local_rank = number_in_environment(names.local_rank);
-    if (!local_rank) local_rank = number_in_environment("SLURM_LOCALID");
-    return {*rank, *size, local_rank.value_or(*rank), names.launcher};
+  for (const auto& variables : launchers) {
+    if (const auto place = variables.read()) return place;
   }
-  return {};
+  return std::nullopt;
+}
+
+/// RANK and WORLD_SIZE are torchrun's, which may run inside another launcher. But scripts and
+/// container images set them too, and all processes of that other launcher then inherit one rank.
+inline Place launched_place() {
+  const auto by_torchrun = LauncherVariables{"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK"}.read();
+  const auto other = place_from_mpi_or_slurm();
+  if (!by_torchrun) {
+    const auto size = number_in_environment("WORLD_SIZE").value_or(1);
+    require(size <= 1 || (other && other->size != 1), "join: WORLD_SIZE is ", size,
+            ", but RANK is not set, so each process would train as the first. Set RANK to each "
+            "one's number, or unset WORLD_SIZE");
+    return other.value_or(Place());
+  }
+  if (!other) return *by_torchrun;
+  if (std::getenv("TORCHELASTIC_RUN_ID") == nullptr)
+    return by_torchrun->size <= std::max<std::int64_t>(other->size, 1) ? *other : *by_torchrun;
+  require(by_torchrun->size >= other->size, "join: ", other->launcher, " started ", other->size,
+          " processes, but torchrun's WORLD_SIZE is ", by_torchrun->size,
+          ". Unset RANK and WORLD_SIZE if they are inherited, or give torchrun --nnodes");
+  return *by_torchrun;
 }
 
 }}}  // namespace torchloop::v1::detail
