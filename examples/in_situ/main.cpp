@@ -7,7 +7,8 @@
 
 int main(int argc, char** argv) {
   // The simulation owns MPI, and lends its communicator to the training.
-  MPI_Init(&argc, &argv);
+  int thread_level = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_SERIALIZED, &thread_level);
   example::Job job(
       "Trains a surrogate of a heat solver while that runs. --batch-size is of each process.",
       {.epochs = 8, .batch_size = 4, .lr = 1e-2});

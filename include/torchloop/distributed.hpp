@@ -56,6 +56,7 @@ inline std::shared_ptr<Communicator> connect(const Place& place, torch::Device d
           "WORLD_SIZE unset");
 #ifdef TORCHLOOP_WITH_MPI
   place_in_world(place, options);
+  require_thread_level_for(device);
   return std::make_shared<MpiCommunicator>(MPI_COMM_WORLD, options);
 #else
   fail("join: several processes on ", device.type(),
@@ -96,7 +97,10 @@ inline Group join(MPI_Comm communicator, const JoinOptions& options = {}) {
     place.local_rank = launched.local_rank;
   }
   return detail::Access::make<Group>(
-      detail::GroupState{place, [shared = engine](torch::Device) { return shared; }});
+      detail::GroupState{place, [shared = engine](torch::Device device) {
+                           detail::require_thread_level_for(device);
+                           return shared;
+                         }});
 }
 #endif
 

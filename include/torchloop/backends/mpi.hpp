@@ -36,6 +36,31 @@ inline bool mpi_is_running() {
   return started != 0 && ended == 0;
 }
 
+inline bool mpi_serves_any_thread() {
+  int level = MPI_THREAD_SINGLE;
+  check_mpi(MPI_Query_thread(&level));
+  return level >= MPI_THREAD_SERIALIZED;
+}
+
+inline constexpr std::string_view advice_on_thread_level =
+    "Start MPI with MPI_Init_thread and MPI_THREAD_SERIALIZED";
+
+inline void require_callable_thread() {
+  int is_main = 0;
+  check_mpi(MPI_Is_thread_main(&is_main));
+  require(is_main != 0 || mpi_serves_any_thread(),
+          "MPI: at its thread level, only the thread that started it may call it, and this is "
+          "another. ",
+          advice_on_thread_level);
+}
+
+/// LibTorch runs an accelerator's backward pass on a thread of its own, from which gradients leave.
+inline void require_thread_level_for(torch::Device device) {
+  require(device.is_cpu() || mpi_serves_any_thread(),
+          "MPI: its thread level is too low to train on ", device.type(), ". ",
+          advice_on_thread_level);
+}
+
 /// Waits for a request. False after the timeout or an error.
 inline bool completes(MPI_Request& request, std::chrono::duration<double> timeout) {
   const auto start = std::chrono::steady_clock::now();
@@ -115,7 +140,11 @@ inline Place place_in_world(const Place& launched, const JoinOptions& options) {
 /// The collectives of MPI. A tensor on an accelerator goes through the host.
 class MpiCommunicator final : public Communicator {
  public:
-  MpiCommunicator(MPI_Comm communicator, const JoinOptions& options) : timeout_(options.timeout) {
+  /// One call of MPI gets at most `most` elements, since it counts in ints.
+  MpiCommunicator(MPI_Comm communicator, const JoinOptions& options,
+                  std::int64_t most = std::int64_t{1} << 30)
+      : timeout_(options.timeout), most_(most) {
+    require_callable_thread();
     // A copy, so that no message can be mistaken for one of the host program's.
     MPI_Request request = MPI_REQUEST_NULL;
     check_mpi(MPI_Comm_idup(communicator, &communicator_, &request));
@@ -139,7 +168,7 @@ class MpiCommunicator final : public Communicator {
     auto& operation = begin(tensor);
     // Open MPI passes a whole tensor up and down a tree. It takes under half as long to give each
     // process a share to add up, and to gather those sums.
-    const auto share = std::min(tensor.numel(), most) / size_;
+    const auto share = std::min(tensor.numel(), most_) / size_;
     const bool shared = size_ > 1 && share >= least_share;
     if (shared) {
       send_shares(operation, operation.output, static_cast<int>(share));
@@ -150,8 +179,8 @@ class MpiCommunicator final : public Communicator {
         wait_for(operation.requests.back());
       };
     }
-    for (auto first = shared ? share * size_ : 0; first < tensor.numel(); first += most) {
-      const auto piece = operation.output.slice(0, first, first + most);
+    for (auto first = shared ? share * size_ : 0; first < tensor.numel(); first += most_) {
+      const auto piece = operation.output.slice(0, first, first + most_);
       check_mpi(MPI_Iallreduce(MPI_IN_PLACE, piece.data_ptr(), count_of(piece), type_of(piece),
                                MPI_SUM, communicator_, &operation.requests.emplace_back()));
     }
@@ -160,7 +189,7 @@ class MpiCommunicator final : public Communicator {
 
   Wait reduce(const torch::Tensor& tensor, std::int64_t root) override {
     auto& operation = begin(tensor);
-    for (const auto& piece : operation.output.split(most)) {
+    for (const auto& piece : operation.output.split(most_)) {
       check_mpi(MPI_Ireduce(root == rank_ ? MPI_IN_PLACE : piece.data_ptr(),
                             root == rank_ ? piece.data_ptr() : nullptr, count_of(piece),
                             type_of(piece), MPI_SUM, static_cast<int>(root), communicator_,
@@ -171,7 +200,7 @@ class MpiCommunicator final : public Communicator {
 
   Wait broadcast(const torch::Tensor& tensor, std::int64_t root) override {
     auto& operation = begin(tensor);
-    for (const auto& piece : operation.output.split(most)) {
+    for (const auto& piece : operation.output.split(most_)) {
       check_mpi(MPI_Ibcast(piece.data_ptr(), count_of(piece), type_of(piece),
                            static_cast<int>(root), communicator_,
                            &operation.requests.emplace_back()));
@@ -180,6 +209,11 @@ class MpiCommunicator final : public Communicator {
   }
 
   Wait all_gather(const torch::Tensor& all, const torch::Tensor& own) override {
+    if (all.numel() > most_) {
+      const auto rows = all.view({size_, -1});
+      if (!own.is_alias_of(all)) rows[rank_].copy_(own.view(-1));
+      return for_each_rank([&](int root) { return broadcast(rows[root], root); });
+    }
     const int count = count_of(own);
     auto& operation = begin(all);
     if (!own.is_alias_of(all)) operation.input = on_host(own);
@@ -189,6 +223,12 @@ class MpiCommunicator final : public Communicator {
   }
 
   Wait reduce_scatter(const torch::Tensor& own, const torch::Tensor& all) override {
+    if (all.numel() > most_) {
+      own.view(-1).copy_(all.view({size_, -1})[rank_]);
+      return for_each_rank([&](int root) {
+        return reduce(root == rank_ ? own : all.view({size_, -1})[root], root);
+      });
+    }
     const auto share = count_of(all) / size_;
     auto& operation = begin(own);
     operation.input = on_host(all);
@@ -203,7 +243,6 @@ class MpiCommunicator final : public Communicator {
 
  private:
   static constexpr std::int64_t least_share = 1024;
-  static constexpr std::int64_t most = std::int64_t{1} << 30;  // MPI counts in ints
 
   /// A collective that has been started, with the memory that MPI uses until it is complete.
   struct Operation {
@@ -228,10 +267,7 @@ class MpiCommunicator final : public Communicator {
     return tensor.scalar_type() == torch::kFloat ? MPI_FLOAT : MPI_DOUBLE;
   }
 
-  static int count_of(const torch::Tensor& tensor) {
-    require(tensor.numel() <= most, "MPI: cannot send ", tensor.numel(), " elements at once");
-    return static_cast<int>(tensor.numel());
-  }
+  static int count_of(const torch::Tensor& tensor) { return static_cast<int>(tensor.numel()); }
 
   /// Borrowed memory is copied too, since after a timeout MPI would outlive the lender.
   static torch::Tensor on_host(const torch::Tensor& tensor) {
@@ -242,6 +278,7 @@ class MpiCommunicator final : public Communicator {
   Operation& begin(const torch::Tensor& output) {
     require(mpi_is_running(), "MPI: it was finalized while a Runtime still used it");
     require(!failed_, "group: it cannot be used after a process has failed");
+    require_callable_thread();
     auto& operation = pending_[++started_];
     operation.output = on_host(output);
     return operation;
@@ -255,6 +292,16 @@ class MpiCommunicator final : public Communicator {
       if (operation.finish) operation.finish();
       if (!output.is_alias_of(operation.output)) output.view(-1).copy_(operation.output);
       pending_.erase(number);
+    };
+  }
+
+  /// Starts a collective with each process as its root.
+  Wait for_each_rank(const std::function<Wait(int)>& start) const {
+    std::vector<Wait> waits;
+    waits.reserve(static_cast<std::size_t>(size_));
+    for (int root = 0; root < size_; ++root) waits.push_back(start(root));
+    return [waits] {
+      for (const auto& wait : waits) wait();
     };
   }
 
@@ -293,6 +340,7 @@ class MpiCommunicator final : public Communicator {
   int rank_ = 0;
   int size_ = 1;
   std::chrono::duration<double> timeout_;
+  std::int64_t most_;
   std::map<std::int64_t, Operation> pending_;
   std::int64_t started_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
