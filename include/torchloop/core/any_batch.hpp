@@ -23,6 +23,9 @@ struct BatchInfo {
   bool some_have_none = false;
   /// Where each process brings its own batch: this one's samples over the mean of all.
   double relative_size = 1;
+  /// For such batches: 0 where they have one size, and otherwise a number that stands for the
+  /// proportions of their sizes. It is the same on all processes.
+  std::int64_t proportions = 0;
 };
 
 /// A batch of any type, so that uploading and the loop need not be templates. Copies share it.

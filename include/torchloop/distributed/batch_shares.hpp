@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 #include <torchloop/core/any_batch.hpp>
-#include <torchloop/core/late_warnings.hpp>
+#include <torchloop/core/failure.hpp>
 #include <torchloop/core/number.hpp>
 #include <vector>
 
@@ -44,7 +44,9 @@ class BatchShares {
   /// held.
   void add(std::int64_t pass, const BatchInfo& info, const torch::Tensor& tensor, bool sharded) {
     if (processes_ == 1) return;
-    const auto split = sharded && info.group_samples % processes_ != 0 ? info.group_samples : 0;
+    const auto split = !sharded                               ? info.proportions
+                       : info.group_samples % processes_ != 0 ? info.group_samples
+                                                              : 0;
     const bool reads_ahead = std::ranges::any_of(
         batches_, [&](const Held& held) { return held.pass == pass && held.waits(); });
     std::erase_if(batches_, [&](const Held& held) {
@@ -63,9 +65,9 @@ class BatchShares {
   }
 
   /// The weight of a backward pass. A filler's is 0, whatever was `given`.
-  Number weight(const std::optional<Number>& given, LateWarnings& warnings) {
+  Number weight(const std::optional<Number>& given) {
     const auto newest = std::ranges::find(batches_.rbegin(), batches_.rend(), true, &Held::current);
-    if (newest == batches_.rend()) return given ? *given : share_of_collected(warnings);
+    if (newest == batches_.rend()) return given ? *given : share_of_collected();
     newest->had_backward = !newest->reads_ahead;
     bool certain = true;
     for (auto& other : batches_) {
@@ -96,7 +98,7 @@ class BatchShares {
     bool waits() const { return for_training && !had_backward && !tensor.expired(); }
 
     std::int64_t pass;
-    /// The batch's samples where the shares are unequal, and otherwise 0.
+    /// 0 where the shares are equal, and otherwise a number that stands for their proportions.
     std::int64_t split;
     double share;
     WeakTensor tensor;
@@ -109,7 +111,7 @@ class BatchShares {
   };
 
   /// Outside any pass.
-  double share_of_collected(LateWarnings& warnings) {
+  double share_of_collected() {
     const auto waiting = std::ranges::find_if(batches_, &Held::waits);
     if (waiting != batches_.end()) {
       require_known(std::ranges::all_of(batches_, [&](const Held& held) {
@@ -117,13 +119,14 @@ class BatchShares {
       }));
       return waiting->split == 0 ? 1 : waiting->share;
     }
-    if (std::ranges::any_of(batches_, [](const Held& held) {
-          return held.for_training && !held.had_backward && held.split != 0;
-        })) {
-      warnings.give(
-          "backward: outside a loop over rt.batches, all processes count alike. If this loss is of "
-          "a copy of one of its batches, give backward a .weight, such as the batch's rows");
-    }
+    require(std::ranges::none_of(batches_,
+                                 [](const Held& held) {
+                                   return held.for_training && !held.had_backward &&
+                                          held.split != 0;
+                                 }),
+            "backward: this loss may be of a copy of a batch of rt.batches, of which the processes "
+            "had unequal shares. "
+            "Give backward a .weight: the batch's rows, or 1 if all processes are to count alike");
     return 1;
   }
 

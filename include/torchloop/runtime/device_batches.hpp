@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <optional>
 #include <torchloop/data/batch_stream.hpp>
@@ -37,14 +38,20 @@ class DeviceBatches {
     auto batch = ended_ ? std::nullopt : next_();
     ended_ = !batch;
     const auto samples = batch ? static_cast<double>(batch->info.samples) : 0;
-    const auto group = collectives_.all_reduce(
-        {batch ? 1. : 0., samples == 1 ? 1. : 0., !batch && filler_.empty() ? 1. : 0., samples});
+    const auto own_mark = static_cast<double>(derive_seed(0, collectives_.rank()) >> 44U);
+    const auto group = collectives_.all_reduce({batch ? 1. : 0., samples == 1 ? 1. : 0.,
+                                                !batch && filler_.empty() ? 1. : 0., samples,
+                                                samples * samples, samples * own_mark});
     if (group[0] == 0) return std::nullopt;
     if (batch) filler_ = *batch;
     filler_.info = {.has_share_of_one = group[1] > 0, .some_have_none = group[2] > 0};
+    const bool are_equal =
+        group[4] * static_cast<double>(collectives_.size()) == group[3] * group[3];
+    if (!are_equal) filler_.info.proportions = std::bit_cast<std::int64_t>(1 + group[5] / group[3]);
     if (!batch) return filler_;
     batch->info.has_share_of_one = filler_.info.has_share_of_one;
     batch->info.some_have_none = filler_.info.some_have_none;
+    batch->info.proportions = filler_.info.proportions;
     batch->info.relative_size =
         samples * static_cast<double>(collectives_.size()) / std::max(group[3], 1.);
     batch->info.last = false;  // another process may have more

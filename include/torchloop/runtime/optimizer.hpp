@@ -91,7 +91,7 @@ TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
       !step || !step->is_compiled,
       "backward: a compiled step must call step.minimize(opt, loss), and not opt.backward(loss)");
   if (!replica.collectives.several()) step.reset();
-  const auto weight = !step               ? replica.shares.weight(options.weight, replica.warnings)
+  const auto weight = !step               ? replica.shares.weight(options.weight)
                       : step->samples > 0 ? options.weight.value_or(step->samples)
                                           : 0;
   state_->backward(loss, weight, options.retain_graph, /*overlap=*/false);
