@@ -9,7 +9,7 @@
 #include <torchloop/autograd/result_samples.hpp>
 #include <torchloop/autograd/saved_tensors.hpp>
 #include <torchloop/autograd/side_effects.hpp>
-#include <torchloop/core/late_warnings.hpp>
+#include <torchloop/core/warnings.hpp>
 #include <torchloop/device/after_replay.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
@@ -167,7 +167,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   static void warn_once(std::string_view message) {
-    static thread_local LateWarnings warnings;
+    static thread_local Warnings warnings;
     warnings.give(message);
   }
 

@@ -14,6 +14,7 @@ using StepBody = std::function<void(Step&, const Tensors&)>;
 inline void write_tape(StepState state, Tape& tape, const Tensors& batch, const StepBody& body,
                        std::string_view what) {
   state.tape = &tape;
+  const DeferredChecks deferred(tape.checks);
   if (auto& running = state.runtime->running_step) running->bars_updates = what;
   auto step = Access::make<Step>(state);
   body(step, batch);
@@ -52,8 +53,7 @@ inline void play_tape(const StepState& state, const Tape& tape, bool lends) {
     if (method) state.tally->add_to_set(state.prefix, name, method, part);
     else mean(state, name, as_in_step(value), as_in_step(weight));
   }
-  for (const auto& [condition, message] : tape.warnings)
-    state.runtime->replica->warnings.give_if(condition, message);
+  for (const auto& check : tape.checks) state.runtime->replica->checks.add(check);
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -139,7 +139,11 @@ TORCHLOOP_INLINE void Progress::draw(const Run& run) {
   }
   text += rate(run);
   for (const auto& name : run.means().names()) {
-    text += detail::metric_text(name, run.means()[name]);
+    try {
+      text += detail::metric_text(name, run.means()[name]);
+    } catch (const Failure&) {
+      continue;  // a part of an epoch may lack a class; the whole is judged at its end
+    }
   }
   // A line that wraps could not be drawn over.
   std::cout << '\r' << text.substr(0, detail::terminal_columns().value_or(80) - 1) << "\x1b[K"

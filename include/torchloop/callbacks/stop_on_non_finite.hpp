@@ -15,8 +15,9 @@ struct NonFiniteOptions {
   std::int64_t read_every_updates = 100;
 };
 
-/// Stops when the loss is NaN or infinite, and names the update in `History::stopped_by`. No
-/// checkpoint is written after that, or of parameters that are not finite.
+/// Stops when the loss, or a gradient under `clip_norm`, is NaN or infinite, and names the update
+/// in `History::stopped_by`. No checkpoint is written after that, or of parameters that are not
+/// finite.
 class StopOnNonFinite : public Callback {
  public:
   /// By default it checks "train/loss".
@@ -24,9 +25,17 @@ class StopOnNonFinite : public Callback {
     detail::require_positive("StopOnNonFinite", "read_every_updates", options_.read_every_updates);
   }
 
-  void on_fit_begin(Run&) override {
+  void on_fit_begin(Run& run) override {
     first_bad_ = 0;
     unread_.reset();
+    skipped_.clear();
+    for (const auto& [name, optimizer] : run.runtime().optimizers())
+      skipped_.push_back({name, optimizer, optimizer.skipped_updates().value()});
+  }
+
+  // An update that was skipped has no `on_update_end`.
+  void on_batch_end(Run& run) override {
+    if (run.runtime().device().is_cpu()) check_gradients(run);
   }
 
   void on_update_end(Run& run) override {
@@ -58,12 +67,28 @@ class StopOnNonFinite : public Callback {
   }
 
  private:
+  struct Skipped {
+    std::string name;
+    Optimizer optimizer;
+    double at_start;
+  };
+
   bool check(Run& run) {
     if (first_bad_ == 0 && unread_.defined()) first_bad_ = unread_.item<std::int64_t>();
-    if (first_bad_ == 0) return false;
+    if (first_bad_ == 0) return check_gradients(run);
     run.stop(detail::text_of("StopOnNonFinite: ", options_.metric, " is not finite at update ",
                              first_bad_));
     return true;
+  }
+
+  bool check_gradients(Run& run) const {
+    for (const auto& [name, optimizer, at_start] : skipped_) {
+      if (optimizer.skipped_updates().value() == at_start) continue;
+      run.stop(detail::text_of("StopOnNonFinite: a gradient of optimizer \"", name,
+                               "\" is not finite, seen after update ", run.updates()));
+      return true;
+    }
+    return false;
   }
 
   static bool parameters_are_finite(Run& run) {
@@ -77,6 +102,7 @@ class StopOnNonFinite : public Callback {
   NonFiniteOptions options_;
   std::int64_t first_bad_ = 0;
   torch::Tensor unread_;
+  std::vector<Skipped> skipped_;
 };
 
 }}  // namespace torchloop::v1

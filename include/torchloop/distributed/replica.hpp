@@ -6,8 +6,9 @@
 #include <memory>
 #include <set>
 #include <string>
-#include <torchloop/core/late_warnings.hpp>
 #include <torchloop/core/optimizer_state.hpp>
+#include <torchloop/core/value_checks.hpp>
+#include <torchloop/core/warnings.hpp>
 #include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
@@ -133,7 +134,8 @@ struct Replica {
   BufferWatch buffer_watch{};
   /// Null unless a model has `sync_batch_norm`, and there are several processes.
   std::shared_ptr<SyncedNorms> synced_norms{};
-  LateWarnings warnings{};
+  Warnings warnings{};
+  LateChecks checks{};
   BatchShares shares{collectives.size()};
   /// The fits that are between `on_fit_begin` and their end.
   int fits_training = 0;

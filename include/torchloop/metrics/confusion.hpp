@@ -27,14 +27,24 @@ class ConfusionMatrix {
                     " classes, got an output of shape ", output.sizes());
     const auto known = truth.clamp(0, classes - 1);
     const auto cells = known * classes + output.argmax(1).flatten();
-    changes_.apply([this, cells, counted = (known == truth).to(torch::kLong)] {
+    const auto counts_each = (known == truth).to(torch::kLong);
+    changes_.apply([this, cells,
+                    counted =
+                        counts_each + counts_each * detail::has_nan(output).flatten() * nan_mark] {
       const auto counts = state_.counts.to(cells.device());
-      state_ = {counts.flatten().index_add(0, cells, counted).view_as(counts)};
+      state_ = {
+          counts.flatten().index_add(0, cells, counted).clamp_min_(nan_mark << 14).view_as(counts)};
     });
   }
 
-  /// On the CPU: a row for each true class, a column for each predicted one.
-  torch::Tensor counts() const { return detail::host_copy(state_.counts); }
+  /// On the CPU: a row for each true class, a column for each predicted one. After a score of NaN,
+  /// this and the other readings are a failure.
+  torch::Tensor counts() const {
+    auto cells = detail::host_copy(state_.counts);
+    detail::require((cells >= 0).all().item<bool>(),
+                    "ConfusionMatrix: it was given scores that are NaN, which predict no class");
+    return cells;
+  }
 
   /// For each class, the share of its predictions that were right; 0 where there were none.
   torch::Tensor precision() const { return hits_over(1, 0); }
@@ -65,6 +75,8 @@ class ConfusionMatrix {
 
  private:
   friend detail::Access;
+  /// A sample with a score of NaN makes its cell negative, which lasts through saves and sums.
+  static constexpr std::int64_t nan_mark = -(std::int64_t{1} << 36);
 
   torch::Tensor hits_over(double predicted, double actual) const {
     const auto cells = counts().to(torch::kDouble);

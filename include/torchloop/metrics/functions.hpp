@@ -70,7 +70,7 @@ inline constexpr CrossEntropy cross_entropy{};
 inline constexpr MeanSquaredError mse{};
 
 /// The fraction of targets whose class has the highest score. A target that is no class, such as
-/// -100, is left out.
+/// -100, is left out. A score of NaN makes it NaN, and several labels a sample are a failure.
 inline constexpr Accuracy accuracy{};
 
 /// The mean absolute error of two tensors of one shape.
@@ -129,14 +129,14 @@ TORCHLOOP_INLINE torch::Tensor MeanAbsoluteError::operator()(const torch::Tensor
 TORCHLOOP_INLINE torch::Tensor Accuracy::operator()(const torch::Tensor& output,
                                                     const torch::Tensor& target) const {
   const auto classes = detail::true_classes(name, output, target);
-  return detail::share_of_hits(output.argmax(1) == classes, classes, output.size(1));
+  return detail::share_of_hits(output.argmax(1) == classes, output, classes);
 }
 
 TORCHLOOP_INLINE torch::Tensor TopKAccuracy::operator()(const torch::Tensor& output,
                                                         const torch::Tensor& target) const {
-  const auto classes = detail::true_classes(name, output, target).unsqueeze(1);
+  const auto classes = detail::true_classes(name, output, target);
   const auto best = std::get<1>(output.topk(std::min(k, output.size(1)), 1));
-  return detail::share_of_hits((best == classes).any(1), classes, output.size(1));
+  return detail::share_of_hits((best == classes.unsqueeze(1)).any(1), output, classes);
 }
 
 }}  // namespace torchloop::v1

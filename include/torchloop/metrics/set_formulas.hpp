@@ -34,9 +34,27 @@ inline torch::Tensor is_fraction(const torch::Tensor& values) {
   return (values >= 0) & (values <= 1);
 }
 
-/// Targets [rows, C] that are one class a row, or that class's probabilities, add up to 1.
-inline torch::Tensor is_one_class(const torch::Tensor& targets) {
-  return (targets.sum(1) - 1).abs() < 1e-2;
+/// What tells padding from labels that are coded in another way: how many targets are the first
+/// class, another class, one past the last class, and any other value but -100 and NaN.
+inline torch::Tensor count_labels(const torch::Tensor& targets, std::int64_t columns) {
+  const auto last = targets.dim() == 1 ? columns - 1 : 1;
+  const auto is_class = (targets >= 0) & (targets <= last);
+  const auto is_past = targets == last + 1;
+  const auto is_padding = (targets == padding_target) | targets.isnan();
+  return at::stack({(is_class & (targets <= 0.5)).sum(), (is_class & (targets > 0.5)).sum(),
+                    is_past.sum(), (~(is_class | is_past | is_padding)).sum()});
+}
+
+/// Labels of -1 and 1, 0 and 255, or from 1 on, would otherwise lose a class as padding.
+inline void require_labels_from_zero(const torch::Tensor& counts, bool is_binary) {
+  const auto has = [&](int kind) { return counts[kind].item<std::int64_t>() > 0; };
+  const bool lost_a_class =
+      is_binary ? has(2) || (has(3) && !(has(0) && has(1))) : has(2) && !has(0);
+  require(!lost_a_class,
+          "metric: the labels must be 0 and 1, or count the classes from 0, but these are coded in "
+          "another way, "
+          "such as -1 and 1, 1 and 2, or 0 and 255. Convert them, as with target > 0, and mark "
+          "padding with -100");
 }
 
 /// Of one class against the rest: the hits and the false alarms down to each distinct score, after
@@ -59,6 +77,9 @@ template <class Area>
 double mean_area(const Tensors& rows, const Area& area) {
   auto scores = rows[0].to(torch::kDouble), targets = rows[1];
   const auto classes = scores.size(1);
+  const auto labels = count_labels(targets, classes);
+  require_labels_from_zero(
+      labels, targets.dim() == 2 || (classes == 2 && labels[2].item<std::int64_t>() == 0));
   if (targets.dim() == 2 && classes > 1) {
     const auto has_target = is_fraction(targets).any(1);
     if ((is_one_class(targets) | ~has_target).all().item<bool>())
@@ -120,19 +141,30 @@ inline torch::Tensor count_answers(torch::Tensor says_yes, const torch::Tensor& 
   return at::stack({count(says_yes & is_yes), count(says_yes) + count(is_yes)});
 }
 
+/// The last tensor has `count_labels`, and then the scores of NaN that count.
 inline Tensors summarize_f1(const torch::Tensor& output, const torch::Tensor& target) {
   const auto rows = scores_and_targets("macro_f1", output, target);
   const auto &scores = rows[0], &targets = rows[1];
-  if (targets.dim() == 1) return {count_classes(scores, targets)};
+  const auto unscored = targets.dim() == 1
+                            ? has_nan(scores) & (targets >= 0) & (targets < scores.size(1))
+                            : scores.isnan() & is_fraction(targets);
+  const auto faults = at::cat({count_labels(targets, scores.size(1)), unscored.sum().view(1)});
+  if (targets.dim() == 1) return {count_classes(scores, targets), faults};
   const auto has_target = is_fraction(targets).any(1);
   const auto not_one_class = scores.size(1) == 1 ? has_target : has_target & ~is_one_class(targets);
   return {count_classes(scores, targets.argmax(1).masked_fill_(~has_target, -1)),
           count_answers(scores > 0, targets), count_answers(scores > 0.5, targets),
-          at::stack({not_one_class.sum(), (is_fraction(targets) & ~is_fraction(scores)).sum()})};
+          at::stack({not_one_class.sum(), (is_fraction(targets) & ~is_fraction(scores)).sum()}),
+          faults};
 }
 
 inline double finish_f1(const Tensors& counts) {
-  const bool answers = counts.size() > 1 && counts[3][0].item<std::int64_t>() > 0;
+  const bool for_each_score = counts.size() > 2;
+  const auto& faults = counts.back();
+  require_labels_from_zero(
+      faults, for_each_score || (counts[0].size(1) == 2 && faults[2].item<std::int64_t>() == 0));
+  if (faults[4].item<std::int64_t>() > 0) return NAN;
+  const bool answers = for_each_score && counts[3][0].item<std::int64_t>() > 0;
   const bool logits = answers && counts[3][1].item<std::int64_t>() > 0;
   const auto chosen = counts[logits ? 1 : answers ? 2 : 0].to(torch::kDouble);
   return (2 * chosen[0] / chosen[1]).nanmean().item<double>();
@@ -160,17 +192,27 @@ inline double finish_r2(const Tensors& moments) {
   return each.masked_select(moments[0] >= 2).mean().item<double>();
 }
 
+/// The loss of the scores as logits, and the targets. Then the same of the rows that may be
+/// probabilities.
 inline Tensors summarize_perplexity(const torch::Tensor& output, const torch::Tensor& target) {
-  const bool probabilities = check_classes("perplexity", output, target);
+  const bool soft_targets = check_classes("perplexity", output, target);
   const auto wide = wide_float(output.device());
-  const auto truth = probabilities ? target : target.to(torch::kLong);
-  const auto each = at::cross_entropy_loss(at_least_float(output), truth, {}, at::Reduction::None);
-  const auto counted = probabilities ? at::ones_like(each) : truth != padding_target;
-  return {at::stack({each.sum(wide), counted.sum(wide)})};
+  const auto scores = at_least_float(output);
+  const auto truth = soft_targets ? target : target.to(torch::kLong);
+  const auto each = at::cross_entropy_loss(scores, truth, {}, at::Reduction::None);
+  const auto counted = soft_targets ? at::ones_like(each, torch::kBool) : truth != padding_target;
+  const auto log_likelihood =
+      soft_targets ? at::xlogy(truth, scores).sum(1)
+                   : scores.gather(1, truth.clamp_min(0).unsqueeze(1)).squeeze(1).log();
+  const auto are_probabilities = (scores.amin(1) >= 0) & is_one_class(scores) & counted;
+  return {at::stack({each.sum(wide), counted.sum(wide)}),
+          at::stack({-log_likelihood.masked_fill(~are_probabilities, 0).sum(wide),
+                     are_probabilities.sum(wide)})};
 }
 
 inline double finish_perplexity(const Tensors& sums) {
-  return (sums[0][0] / sums[0][1]).exp().item<double>();
+  const auto& chosen = sums[1][1].equal(sums[0][1]) ? sums[1] : sums[0];
+  return (chosen[0] / chosen[1]).exp().item<double>();
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -70,6 +70,7 @@ class SetSummary {
   using Merge = SetMethod::Merge;
 
   void merge_in(const std::string& name, Merge merge, Tensors part) {
+    if (count_ > 0 && merge == Merge::counts) fill_in_last_count(part);
     if (count_ > 0) require_like_earlier(name, merge, part);
     merge_ = merge;
     if (merge == Merge::rows || count_ == 0) {
@@ -89,6 +90,15 @@ class SetSummary {
     }
     parts_ = std::make_shared<std::vector<Tensors>>(
         1, merge == Merge::counts ? total : merged_moments(total, part));
+  }
+
+  /// What a checkpoint of format 2 holds lacks the last of the counts.
+  void fill_in_last_count(Tensors& part) {
+    auto total = parts_->front();
+    if (part.size() + 1 == total.size()) part.push_back(at::zeros_like(total.back()));
+    if (total.size() + 1 != part.size()) return;
+    total.push_back(at::zeros_like(part.back()));
+    parts_ = std::make_shared<std::vector<Tensors>>(1, total);
   }
 
   void require_like_earlier(const std::string& name, Merge merge, const Tensors& part) const {

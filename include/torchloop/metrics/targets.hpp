@@ -4,6 +4,7 @@
 
 #include <string_view>
 #include <torchloop/core/number.hpp>
+#include <torchloop/core/value_checks.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -32,16 +33,34 @@ inline bool check_classes(std::string_view operation, const torch::Tensor& outpu
   return false;
 }
 
-inline torch::Tensor true_classes(std::string_view operation, const torch::Tensor& output,
-                                  const torch::Tensor& target) {
-  return check_classes(operation, output, target) ? target.argmax(1) : target.to(torch::kLong);
+/// Targets [N, C, ...] that are one class a row, or the classes' probabilities, add up to 1.
+inline torch::Tensor is_one_class(const torch::Tensor& targets) {
+  return (targets.sum(1) - 1).abs() < 1e-2;
 }
 
-/// Of the targets that are one of so many `classes`; NaN where none is.
-inline torch::Tensor share_of_hits(const torch::Tensor& hits, const torch::Tensor& target,
-                                   std::int64_t classes) {
+inline torch::Tensor true_classes(std::string_view operation, const torch::Tensor& output,
+                                  const torch::Tensor& target) {
+  if (!check_classes(operation, output, target)) return target.to(torch::kLong);
+  DeferredChecks::add({is_one_class(target.detach().to(torch::kFloat)).all(),
+                       "accuracy, top_k and ConfusionMatrix need one class a sample, but a "
+                       "target's row does not add up "
+                       "to 1. For several labels a sample, use macro_f1, auroc or "
+                       "average_precision; for padding, class indices and -100"});
+  return target.argmax(1);
+}
+
+/// For scores [N, C, ...], whether each of [N, ...] has a NaN, and so no highest score.
+inline torch::Tensor has_nan(const torch::Tensor& scores) {
+  return scores.detach().amax(1).isnan();
+}
+
+/// Of the targets that are one of the output's classes. It is NaN where none is, and where one of
+/// them has a score of NaN.
+inline torch::Tensor share_of_hits(const torch::Tensor& hits, const torch::Tensor& output,
+                                   const torch::Tensor& target) {
   const auto wide = wide_float(hits.device());
-  return hits.sum(wide) / (target.clamp(0, classes - 1) == target).sum(wide);
+  const auto counted = target.clamp(0, output.size(1) - 1) == target;
+  return hits.to(wide).masked_fill_(has_nan(output) & counted, NAN).sum() / counted.sum(wide);
 }
 
 inline void require_same_shape(std::string_view operation, const torch::Tensor& output,

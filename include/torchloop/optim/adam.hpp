@@ -102,6 +102,7 @@ inline Tensors advance_steps(const Bundle& bundle) {
     steps.push_back(step);
   }
   if (!bundle.device.is_cpu()) at::_foreach_add_(steps, 1);
+  if (bundle.skip) at::_foreach_sub_(steps, Tensors(steps.size(), *bundle.skip));
   return steps;
 }
 
@@ -167,7 +168,8 @@ void adam(const Bundle& bundle, const FusedOptions& stored, const Number& lr) {
   const auto call = [&](const auto& rate) {
     kernel(bundle.parameters, bundle.gradients, moments.means, moments.squares, moments.peaks,
            moments.steps, rate, std::get<0>(options.betas), std::get<1>(options.betas),
-           options.weight_decay, options.eps, options.amsgrad, /*maximize=*/false);
+           options.weight_decay, options.eps, options.amsgrad, /*maximize=*/false,
+           /*grad_scale=*/std::nullopt, bundle.skip);
   };
   lr.on_host() ? call(lr.value()) : call(lr.tensor());
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <torchloop/core/optimizer_state.hpp>
 #include <torchloop/core/weights.hpp>
 #include <vector>
@@ -15,6 +16,8 @@ struct Bundle {
   Tensors parameters{};
   Tensors gradients{};
   std::vector<FusedState*> states{};
+  /// A float on the device. Where it is 1, a fused kernel changes nothing.
+  std::optional<torch::Tensor> skip{};
 
   /// One member of each state. A missing one starts at zero.
   Tensors moments(torch::Tensor FusedState::* member) const;
@@ -37,6 +40,26 @@ inline Tensors Bundle::moments(torch::Tensor FusedState::* member) const {
     list.push_back(moment);
   }
   return list;
+}
+
+/// For kernels that know no `skip`.
+inline void take_back_if_skipped(const Bundle& bundle, c10::function_ref<void()> update) {
+  const auto changing = [&] {
+    auto all = bundle.parameters;
+    for (const auto* state : bundle.states)
+      all.insert(all.end(), {state->exp_avg, state->exp_avg_sq, state->max_exp_avg_sq,
+                             state->momentum_buffer});
+    return all;
+  };
+  auto before = changing();
+  for (auto& tensor : before) tensor = tensor.defined() ? tensor.clone() : tensor;
+  update();
+  const auto after = changing();
+  const auto skipped = bundle.skip.value_or(torch::Tensor()) != 0;
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    if (before[i].defined()) after[i].copy_(at::where(skipped, before[i], after[i]));
+    else if (after[i].defined()) after[i].masked_fill_(skipped, 0);
+  }
 }
 
 }}}  // namespace torchloop::v1::detail

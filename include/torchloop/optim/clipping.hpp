@@ -31,6 +31,11 @@ struct Clipping {
     return norm;
   }
 
+  /// For a fused kernel: 1 where the update is to be left out. It is undefined without a limit.
+  torch::Tensor skip_flag(const torch::Tensor& norm) const {
+    return max_norm == off ? torch::Tensor() : (~norm.isfinite()).to(torch::kFloat);
+  }
+
   double max_value = off;
   double max_norm = off;
   bool measure = false;

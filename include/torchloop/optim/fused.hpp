@@ -14,6 +14,7 @@ namespace detail {
 
 struct Bundle;
 class UpdateGraph;
+class Updater;
 
 /// A parameter group's options, as LibTorch's base class holds them.
 struct FusedOptions : torch::optim::OptimizerOptions {
@@ -57,6 +58,7 @@ class FusedOptimizer : public torch::optim::Optimizer {
   friend class Adam;
   friend class AdamW;
   friend detail::UpdateGraph;
+  friend detail::Updater;
 
   FusedOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                  std::unique_ptr<detail::FusedOptions> options, const char* kernel);
@@ -64,8 +66,9 @@ class FusedOptimizer : public torch::optim::Optimizer {
   virtual void update(const detail::Bundle& bundle, const detail::FusedOptions& options,
                       const Number& lr) = 0;
 
-  /// With `recorded`, the rates are those that `publish_rates` last wrote.
-  void update_all(bool recorded);
+  /// With `recorded`, the rates are those that `publish_rates` last wrote. Where `skip`, a float on
+  /// the device, is 1, nothing changes.
+  void update_all(bool recorded, const torch::Tensor& skip = {});
   /// Writes each group's rate to the device, where a recorded update reads it.
   void publish_rates(torch::Device device);
   /// Neither a fused kernel nor a replay tells autograd that an earlier graph is stale.
@@ -103,12 +106,17 @@ TORCHLOOP_INLINE torch::Tensor FusedOptimizer::step(LossClosure closure) {
   return loss;
 }
 
-TORCHLOOP_INLINE void FusedOptimizer::update_all(bool recorded) {
+TORCHLOOP_INLINE void FusedOptimizer::update_all(bool recorded, const torch::Tensor& skip) {
   const torch::NoGradGuard no_gradients;
   for (auto& group : param_groups_) {
     auto& options = detail::fused_options_of(group);
-    for (const auto& bundle : bundles_of(group)) {
-      update(bundle, options, recorded ? Number(options.device_lr) : Number(options.get_lr()));
+    for (auto& bundle : bundles_of(group)) {
+      const auto run = [&] {
+        update(bundle, options, recorded ? Number(options.device_lr) : Number(options.get_lr()));
+      };
+      if (skip.defined()) bundle.skip = skip.to(bundle.device);
+      if (skip.defined() && !bundle.fused) detail::take_back_if_skipped(bundle, run);
+      else run();
     }
   }
   mark_changed();

@@ -47,6 +47,11 @@ class WeightedGradients {
             summed_.value_or(false)};
   }
 
+  /// Where only the accelerator knows the weights: a tensor that is above 0 if any is.
+  torch::Tensor counted(double read_count) const {
+    return shortfall_.defined() ? read_count - shortfall_ : unapplied_fraction_;
+  }
+
   void begin(const torch::optim::Optimizer& optimizer) {
     if (pending_) return;
     parameters_ = trainable_parameters(optimizer);

@@ -58,9 +58,9 @@ class GroupAverage {
   /// The gradients that this process applies, or none where the group's weights are not above 0.
   Tensors finish(std::span<const double> sums) {
     reducer_->finish(factor(), sums.subspan(3));
-    if (!(sums[0] > 0)) return {};
     const double weight = sums[0] - sums[1];
-    return reducer_->hand_back(sums[2] > 0 ? 1 : weight > 0 ? 1 / weight : 0);
+    if (!(weight > 0)) return {};
+    return reducer_->hand_back(sums[2] > 0 ? 1 : 1 / weight);
   }
 
   /// The `Weight::unit` in which the processes add up their weights, or 0 before they have agreed

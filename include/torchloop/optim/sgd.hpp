@@ -70,7 +70,8 @@ inline void sgd(const Bundle& bundle, const SGDOptions& options, const Number& l
   const auto call = [&](const auto& rate) {
     at::_fused_sgd_(bundle.parameters, bundle.gradients, buffers, options.weight_decay,
                     options.momentum, rate, options.dampening, options.nesterov,
-                    /*maximize=*/false, bundle.first_update && !buffers.empty());
+                    /*maximize=*/false, bundle.first_update && !buffers.empty(),
+                    /*grad_scale=*/std::nullopt, bundle.skip);
   };
   lr.on_host() ? call(lr.value()) : call(lr.tensor());
 }

@@ -20,7 +20,7 @@ class UpdateGraph {
                     const Tensors& gradients) {
     const auto update = [&] {
       norm_ = clipping.apply(gradients);
-      optimizer.update_all(/*recorded=*/true);
+      optimizer.update_all(/*recorded=*/true, clipping.skip_flag(norm_));
     };
     optimizer.publish_rates(gradients.front().device());
     auto signature = signature_of(optimizer, clipping);

@@ -15,6 +15,7 @@
 #include <torchloop/optim/lbfgs.hpp>
 #include <torchloop/optim/loss_scale.hpp>
 #include <torchloop/optim/rates.hpp>
+#include <torchloop/optim/skipped_updates.hpp>
 #include <torchloop/optim/update_graph.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -167,6 +168,7 @@ class Updater {
   bool must_be_saveable = false;
   Rates rates;
   Clipping clipping;
+  SkippedUpdates skipped{name};
   std::optional<LossScale> loss_scale;
   std::int64_t updates = 0;
   torch::Tensor gradient_norm;
@@ -282,7 +284,14 @@ class Updater {
     if (count == 0) return {};
     if (loss_scale) loss_scale->adapt(overflow, overflowed);
     if (overflowed) return {};
-    if (!group) detail::scale(gradients, weight.factor(gradients_.reference(), count));
+    if (group) return gradients;
+    if (const auto counted = gradients_.counted(count); counted.defined())
+      replica->checks.add({counted,
+                           "supervised: all targets of an update were padding. A CPU leaves such "
+                           "an update out, but an accelerator cannot without a wait. "
+                           "Drop such batches, or have the loss return tl::WeightedMean{value, "
+                           "count}, which does wait"});
+    detail::scale(gradients, weight.factor(gradients_.reference(), count));
     return gradients;
   }
 
@@ -309,25 +318,39 @@ class Updater {
     rates.apply(*optimizer, updates);
     const bool recorded = capturer && gradients.front().device() == replica->device;
     auto* fused = recorded ? dynamic_cast<FusedOptimizer*>(optimizer.get()) : nullptr;
-    if (is_sharded()) {
-      gradient_norm = clipping.apply(gradients, &replica->collectives);
-      step_on_parts(*optimizer, group->shards()->parts());
-      group->shards()->gather_weights();
-    } else if (fused != nullptr) {
+    // On an accelerator, our own kernels can leave an update out without a wait for the norm.
+    const bool device_decides = clipping.max_norm != Clipping::off && !is_sharded() &&
+                                !gradients.front().is_cpu() &&
+                                is_one_of<FusedOptimizer>(*optimizer);
+    if (fused != nullptr && !is_sharded()) {
       gradient_norm = graph_.run(*capturer, *fused, clipping, gradients);
     } else {
-      gradient_norm = clipping.apply(gradients);
-      if (needs_closure) search(again);
-      else if (direct_step == nullptr || !direct_step(*optimizer)) optimizer->step();
+      gradient_norm = clipping.apply(gradients, is_sharded() ? &replica->collectives : nullptr);
+      if (clipping.max_norm != Clipping::off && !device_decides) {
+        const bool is_finite = std::isfinite(gradient_norm.item<double>());
+        skipped.note(!is_finite);
+        if (!is_finite) return;
+      }
+      step_optimizer(device_decides, again);
     }
     ++updates;
+    rates.keeps_origin = false;
+    if (device_decides) skipped.note(gradient_norm, replica->checks);
     if (must_be_saveable) require_saveable(name, *optimizer);
-    if (clipping.max_norm == Clipping::off) return;
-    // The product is NaN, and so not 0, unless the norm is finite.
-    replica->warnings.give_if(gradient_norm * 0,
-                              "clip_norm: optimizer \"" + name +
-                                  "\" had a gradient that is infinite or NaN, and took that update "
-                                  "with all its gradients set to 0");
+  }
+
+  void step_optimizer(bool device_decides, c10::function_ref<Tensors()> again) {
+    if (is_sharded()) {
+      step_on_parts(*optimizer, group->shards()->parts());
+      group->shards()->gather_weights();
+    } else if (device_decides) {
+      dynamic_cast<FusedOptimizer&>(*optimizer)
+          .update_all(/*recorded=*/false, clipping.skip_flag(gradient_norm));
+    } else if (needs_closure) {
+      search(again);
+    } else if (direct_step == nullptr || !direct_step(*optimizer)) {
+      optimizer->step();
+    }
   }
 
   void search(c10::function_ref<Tensors()> again) {

@@ -49,8 +49,11 @@ class Optimizer {
   /// The updates taken so far. One that fp16 skipped, or whose weights were 0, does not count.
   std::int64_t updates() const;
 
-  /// Scales the gradients down where their joint 2-norm is above `limit`.
+  /// Scales the gradients down where their joint 2-norm is above `limit`. An update with a gradient
+  /// that is infinite or NaN is skipped, and 50 in a row are a failure.
   void clip_norm(double limit) const;
+  /// The updates that `clip_norm` has skipped since the program started.
+  Number skipped_updates() const;
   /// Clamps each element of the gradients to [-limit, limit], before `clip_norm`.
   void clip_value(double limit) const;
   /// Has every update from now on compute `gradient_norm`, as it does anyway under `clip_norm`.
@@ -113,11 +116,11 @@ TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) cons
     detail::require(step->bars_updates.empty(),
                     "step: a step function cannot take an update by itself under ",
                     step->bars_updates);
-  if (step && step->has_slice) {
-    state_->replica->warnings.give(
-        "step: the step takes updates by itself, so under micro_batch it takes them on each slice, "
-        "and the result depends on the slices");
-  }
+  detail::require(
+      !step || !step->has_slice,
+      "step: a step function cannot take an update by itself under micro_batch, as each slice "
+      "would get one of its own. "
+      "Leave micro_batch out, and have the step minimize on parts of its batch before each update");
   try {
     closure();
   } catch (...) {
@@ -155,6 +158,8 @@ TORCHLOOP_INLINE void Optimizer::clip_norm(double limit) const {
   detail::require_positive("clip_norm", "the limit", limit);
   state_->clipping.max_norm = limit;
 }
+
+TORCHLOOP_INLINE Number Optimizer::skipped_updates() const { return state_->skipped.total(); }
 
 TORCHLOOP_INLINE void Optimizer::clip_value(double limit) const {
   detail::require_positive("clip_value", "the limit", limit);

@@ -32,7 +32,7 @@ TORCHLOOP_INLINE std::int64_t Runtime::size() const { return state_->collectives
 TORCHLOOP_INLINE std::string Runtime::describe() const { return detail::describe(*state_); }
 TORCHLOOP_INLINE void Runtime::synchronize() const {
   detail::synchronize(device());
-  state_->replica->warnings.read_conditions();
+  state_->replica->checks.read();
 }
 
 TORCHLOOP_INLINE detail::ModelState Runtime::add_model(const std::string& name,
@@ -169,7 +169,8 @@ TORCHLOOP_INLINE void Runtime::sum_in_place(detail::Sum& total) const {
 
 TORCHLOOP_INLINE ConfusionMatrix& Runtime::sum(ConfusionMatrix& matrix) const {
   auto& state = detail::Access::state(matrix);
-  state = {size() > 1 ? sum(matrix.counts()) : state.counts, /*of_all_processes=*/true};
+  state = {size() > 1 ? sum(detail::host_copy(state.counts)) : state.counts,
+           /*of_all_processes=*/true};
   return matrix;
 }
 

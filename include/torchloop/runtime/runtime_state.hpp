@@ -144,6 +144,11 @@ struct RuntimeState {
     });
   }
 
+  /// Fails where a check on the accelerator has. All processes call it.
+  void read_checks() const {
+    if (!replica->device.is_cpu()) collectives().on_all([&] { replica->checks.read(); });
+  }
+
   void discard_pending() const {
     for (const auto& optimizer : optimizers) optimizer->discard();
   }

@@ -57,7 +57,7 @@ inline void save_runtime(RuntimeState& runtime, const std::filesystem::path& pat
   const auto& collectives = runtime.collectives();
   // The saves of one `on_save` are of one moment, and queue up.
   if (!runtime.phases.fits_to_save) runtime.writer.wait();
-  runtime.replica->warnings.read_conditions();
+  runtime.read_checks();
   runtime.check_steps();
   const auto snapshot = snapshot_of(runtime);
   // The working folder may change before a thread comes to write.

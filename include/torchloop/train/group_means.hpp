@@ -44,10 +44,14 @@ inline void note_values_of_sets(Means& own, const Collectives& collectives) {
   if (!collectives.any(
           std::ranges::any_of(entries, [](const auto& entry) { return entry.set.has_value(); })))
     return;
-  for (const auto& [name, value] : values_over_group(own, collectives)) {
-    for (auto& entry : entries) {
-      if (auto& set = entry.set; set && entry.name == name) set->saved_value = value;
+  try {
+    for (const auto& [name, value] : values_over_group(own, collectives)) {
+      for (auto& entry : entries) {
+        if (auto& set = entry.set; set && entry.name == name) set->saved_value = value;
+      }
     }
+  } catch (const Failure&) {
+    return;  // a part of an epoch may lack a class; the whole is judged at its end
   }
 }
 

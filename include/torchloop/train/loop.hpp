@@ -49,7 +49,8 @@ class Loop {
         counters_.position.batches > 0, "fit: the epoch is empty, because the data has no batches",
         counters_.position.epoch > 0 ? "; a range must be able to start again for each epoch" : "");
     require(fit_.options.epochs || !from_start || counters_.updates > updates_before,
-            "fit: a whole epoch took no update, so the limit on updates would never be reached");
+            "fit: a whole epoch took no update, so the limit on updates would never be reached. "
+            "Its weights were all 0, or its gradients were not finite");
     end_epoch();
   }
 

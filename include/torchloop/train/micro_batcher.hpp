@@ -163,6 +163,9 @@ class MicroBatcher {
       runtime.running_step.reset();
       if (norms) norms->group().has_filler = false;
     });
+    std::vector<ValueCheck> checks;
+    const DeferredChecks deferred(checks);
+
     // A filler is run so that whatever the step function counts stays the same on all processes.
     // It must leave no trace in the buffers or the generators.
     if (samples == 0 && !batch.empty() && state.training && replica.collectives.several()) {
@@ -170,6 +173,7 @@ class MicroBatcher {
       const auto random = random_state(replica.device);
       auto step = Access::make<Step>(state);
       function(step, batch, 0, 0);
+      checks.clear();
       buffers.restore();
       set_random_state(replica.device, random);
     }
@@ -184,6 +188,7 @@ class MicroBatcher {
       state.overlap = overlap && slice.rank + 1 == slices;
       auto step = Access::make<Step>(state);
       function(step, batch, first, count);
+      for (const auto& check : std::exchange(checks, {})) runtime.replica->checks.add(check);
     }
   }
 

@@ -9,7 +9,7 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 inline void record(TrainerState& trainer, const Means& means, bool provisional) {
-  trainer.replica().warnings.read_conditions();
+  trainer.runtime_state().read_checks();
   std::ranges::move(trainer.records_of(means, provisional), std::back_inserter(trainer.records()));
 }
 

@@ -41,8 +41,7 @@ struct Tape {
   bool depends_on_rows = false;
   std::vector<Backward> backwards;
   std::vector<Mean> means;
-  /// Warnings, each with its condition.
-  std::vector<std::pair<torch::Tensor, std::string_view>> warnings;
+  std::vector<ValueCheck> checks;
 };
 
 }}}  // namespace torchloop::v1::detail

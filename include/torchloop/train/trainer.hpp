@@ -176,7 +176,7 @@ TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
   History result;
   const auto run = [&] {
     Loop(*state_).evaluate({plain_validation(data)}, options, [&](const Means& means) {
-      state_->replica().warnings.read_conditions();
+      state_->runtime_state().read_checks();
       Access::state(result).list = state_->records_of(means);
     });
   };

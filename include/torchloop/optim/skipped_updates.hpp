@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <torchloop/core/number.hpp>
+#include <torchloop/core/value_checks.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Counts the updates that `clip_norm` has left out, because a gradient was infinite or NaN. A long
+/// row of them is a failure, since the run no longer trains.
+class SkippedUpdates {
+ public:
+  explicit SkippedUpdates(const std::string& optimizer)
+      : message_(text_of(
+            "clip_norm: optimizer \"", optimizer, "\" had a gradient that is infinite or NaN in ",
+            longest_row,
+            " updates in a row, so it no longer trains. Look for NaN in the data, or for a masked "
+            "term of the loss whose gradient is NaN")) {}
+
+  Number total() const {
+    return total_on_device_.defined() ? Number(total_on_device_ + total_) : total_;
+  }
+
+  void note(bool skipped) {
+    total_ += skipped ? 1 : 0;
+    row_ = skipped ? row_ + 1 : 0;
+    require(row_ < longest_row, message_);
+  }
+
+  /// Where only the accelerator knows.
+  void note(const torch::Tensor& norm, LateChecks& checks) {
+    const auto finite = norm.isfinite();
+    if (!total_on_device_.defined())
+      total_on_device_ = row_on_device_ = at::zeros_like(finite, torch::kLong);
+    total_on_device_ = total_on_device_ + ~finite;
+    row_on_device_ = (row_on_device_ + 1).masked_fill_(finite, 0);
+    checks.add({row_on_device_ < longest_row, message_});
+  }
+
+ private:
+  static constexpr std::int64_t longest_row = 50;
+
+  std::string message_;
+  std::int64_t total_ = 0, row_ = 0;
+  torch::Tensor total_on_device_, row_on_device_;
+};
+
+}}}  // namespace torchloop::v1::detail
