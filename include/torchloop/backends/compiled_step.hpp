@@ -53,6 +53,11 @@ class CompiledStep {
   std::shared_ptr<detail::StepCompiler> state_;
 };
 
+namespace detail {
+template <class Function>
+inline constexpr bool spares_batch<CompiledStep<Function>> = true;
+}  // namespace detail
+
 }}  // namespace torchloop::v1
 
 #if TORCHLOOP_DEFINITIONS

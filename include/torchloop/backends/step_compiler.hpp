@@ -26,23 +26,31 @@ class StepCompiler {
   void run(Step& step, const Tensors& batch, c10::function_ref<StepBody()> make_body) {
     const auto& state = Access::state(step);
     auto& runtime = *state.runtime;
-    if (meets_other_processes(state)) return make_body()(step, batch);
+    // Only a plan is known not to write to a batch.
+    const auto writable = [&] {
+      return state.batch.is_lent
+                 ? map_tensors(batch,
+                               [](torch::Tensor tensor) { return make_private(tensor), tensor; })
+                 : batch;
+    };
+    if (meets_other_processes(state)) return make_body()(step, writable());
     const bool on_cpu = runtime.replica->device.is_cpu();
     if (!state.training || state.samples == 0)
-      return on_cpu ? make_body()(step, batch) : on_accelerator_.run(step, batch, make_body());
+      return on_cpu ? make_body()(step, writable()) : on_accelerator_.run(step, batch, make_body());
     if (runtime.running_step) runtime.running_step->is_compiled = true;
     for (const auto& updater : runtime.optimizers) {
       updater->give_back_gradients();
       // Not with several processes, as one that has no batch would not come by here.
       if (on_cpu && !runtime.collectives().several()) updater->direct_step = DirectUpdate::step;
     }
-    if (runs_as_usual_) return run_as_usual(state, batch, make_body());
+    if (runs_as_usual_) return run_as_usual(state, writable(), make_body());
 
     auto& shape = shape_of(state, batch);
     if (shape.runs++ != shape.next_check) has_unchecked_runs_ = owes_check_ = true;
-    else if (!check(shape, state, batch, make_body())) return;
+    else if (!check(shape, state, writable(), make_body())) return;
     if (!on_cpu) return replay_on_accelerator(step, batch, make_body());
-    shape.plan->run(batch, workspace_);
+    if (shape.writes_to_batch) shape.plan->run(writable(), workspace_);
+    else shape.plan->run(batch, workspace_);
     shape.recording->play(state);
   }
 
@@ -61,6 +69,7 @@ class StepCompiler {
     std::unique_ptr<StepRecording> recording{};
     std::unique_ptr<Plan> plan{};
     std::int64_t runs = 0, next_check = 0;
+    bool writes_to_batch = false;
   };
 
   /// Through a tape as well, so that the batch at which this was found out is like any other.
@@ -144,6 +153,7 @@ class StepCompiler {
       run_as_usual(state, batch, body);
       return false;
     }
+    shape.writes_to_batch = recording->recorder->wrote_to_input();
     recording->recorder.reset();
     // A device's graph would go on refilling the tensors that the program held before.
     if (!shape.plan && recording->drop_results()) on_accelerator_.start_over();

@@ -26,6 +26,8 @@ struct BatchInfo {
   /// For such batches: 0 where they have one size, and otherwise a number that stands for the
   /// proportions of their sizes. It is the same on all processes.
   std::int64_t proportions = 0;
+  /// Whether its tensors may be the user's data, which the step must not write to.
+  bool is_lent = false;
 };
 
 /// A batch of any type, so that uploading and the loop need not be templates. Copies share it.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+#include <torch/utils.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -90,6 +93,23 @@ inline bool is_plain_memory(const torch::Tensor& tensor) {
   return tensor.is_cpu() && tensor.layout() == torch::kStrided && !tensor.is_quantized() &&
          tensor.is_contiguous() && !tensor.requires_grad() && !tensor.is_conj() &&
          !tensor.is_neg() && tensor.numel() > 0;
+}
+
+/// Replaces the tensor by a copy, where anything else refers to its memory. A copy keeps the layout
+/// of a dense tensor, and its graph. A parameter stays, since autograd guards it.
+inline void make_private(torch::Tensor& tensor) {
+  const bool alone = tensor.use_count() == 1 && tensor.has_storage() &&
+                     tensor.storage().use_count() == 1 && tensor.storage().resizable();
+  if (alone || (tensor.requires_grad() && tensor.is_leaf() && !tensor.is_view())) return;
+  const auto given = std::move(tensor);
+  // A large one is worth LibTorch's threads.
+  if (is_plain_memory(given) && given.nbytes() < 1 << 18) {
+    tensor = at::detail::empty_strided_cpu(given.sizes(), given.strides(), given.scalar_type());
+    std::memcpy(tensor.data_ptr(), given.const_data_ptr(), given.nbytes());
+  } else {
+    const torch::AutoGradMode with_graph(given.requires_grad());
+    tensor = given.clone();
+  }
 }
 
 /// The tensors have one shape.

@@ -77,6 +77,7 @@ struct LoaderState {
       auto item = next();
       if (!item) return position.reset(), std::nullopt;
       position->samples += item->second.group_samples;
+      for_each_tensor(item->first, make_private);
       return std::move(item->first);
     };
   }

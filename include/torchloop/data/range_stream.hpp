@@ -37,9 +37,12 @@ class RangeStream final : public BatchStream {
     if (position.batches == 0) epoch_random_ = now;
     else set_random_state(device, epoch_random_);
     at_ = std::make_unique<Iterator>(std::begin(range_));
-    advance_ = false;
+    // The last advance is left to `next`, as a range that draws for each batch must then see the
+    // generators as the run left them.
+    advance_ = position.batches > 0;
     auto left = position.batches;
-    for (; left > 0 && *at_ != std::end(range_); --left) ++*at_;
+    while (left > 0 && *at_ != std::end(range_) && --left > 0) ++*at_;
+    if (left > 0) advance_ = false;
     if (position.batches > 0) set_random_state(device, now);
     return left == 0;
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <ATen/EmptyTensor.h>
-
 #include <cstdint>
 #include <cstring>
 #include <torchloop/core/batch_operations.hpp>
@@ -11,21 +9,6 @@
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
-
-/// The tensor, or a copy where anything else could still write to its memory.
-inline void make_private(torch::Tensor& tensor) {
-  const bool alone = tensor.use_count() == 1 && tensor.has_storage() &&
-                     tensor.storage().use_count() == 1 && tensor.storage().resizable() &&
-                     !tensor.requires_grad();
-  if (alone) return;
-  const auto given = std::move(tensor);
-  if (is_plain_memory(given)) {
-    tensor = at::detail::empty_cpu(given.sizes(), given.scalar_type());
-    std::memcpy(tensor.data_ptr(), given.const_data_ptr(), given.nbytes());
-  } else {
-    tensor = given.detach().clone();
-  }
-}
 
 /// Tensors of any shapes as two, since a buffer may have more than a file's header can list.
 inline State packed(const std::vector<torch::Tensor>& tensors) {
@@ -69,7 +52,10 @@ class ShuffleBuffer {
 
   /// Keeps the values, since a source may refill its own tensors.
   void add(Sample sample) {
-    for_each_tensor(sample, make_private);
+    for_each_tensor(sample, [](torch::Tensor& tensor) {
+      if (tensor.requires_grad()) tensor = tensor.detach();
+      make_private(tensor);
+    });
     samples_.push_back(std::move(sample));
   }
 

@@ -51,7 +51,7 @@ class Uploader {
     const auto consumer = backend_.getStream(device_);
     arrived_.block(consumer);
     // Otherwise the allocator gives this memory to a later upload while the step still reads it.
-    for (const auto& tensor : uploaded_) tensor.record_stream(consumer);
+    for (const auto& tensor : std::exchange(uploaded_, {})) tensor.record_stream(consumer);
     // A tensor that was not copied may be one that the source refills for its next batch.
     ahead_ = read_ahead_ && all_copied_;
     if (ahead_) stage();

@@ -49,6 +49,13 @@ class Recorder {
     return found == numbers_.end() ? std::nullopt : std::optional(found->second);
   }
 
+  bool wrote_to_input() const {
+    for (std::size_t i = 0; i < seen_.size(); ++i) {
+      if (seen_[i].is_written && trace_.buffers[i].kind == Buffer::Kind::input) return true;
+    }
+    return false;
+  }
+
   /// Puts the generators, and the tensors that were there before, back as they were.
   void undo() {
     for (const auto& [storage, before] : backups_) bytes_in(storage).copy_(before);

@@ -32,8 +32,23 @@ class DeviceBatches {
   /// False where this process's data ends before the position that it was to start from.
   bool reached_position() const { return reached_position_; }
 
-  std::optional<AnyBatch> next() {
+  /// A batch in memory of its own, so that a change in place never reaches the user's data. With
+  /// `lends`, the caller sees to that for dense tensors on the CPU.
+  std::optional<AnyBatch> next(bool lends = false) {
     const CurrentDevice current(device_);
+    auto batch = next_of_group();
+    if (!batch || batch->empty()) return batch;
+    batch->info.is_lent = lends && device_.is_cpu();
+    batch->visit([&](torch::Tensor& tensor) {
+      if (!batch->info.is_lent || tensor.layout() != torch::kStrided ||
+          !tensor.is_non_overlapping_and_dense())
+        make_private(tensor);
+    });
+    return batch;
+  }
+
+ private:
+  std::optional<AnyBatch> next_of_group() {
     if (!collectives_.several() || stream_->sharded()) return next_();
     auto batch = ended_ ? std::nullopt : next_();
     ended_ = !batch;
@@ -58,7 +73,6 @@ class DeviceBatches {
     return batch;
   }
 
- private:
   struct Close {
     void operator()(BatchStream* stream) const { stream->close(); }
   };

@@ -204,8 +204,8 @@ class Loop {
 
   /// Hands `take` the batches until it returns false. Returns whether they ran out first.
   template <class Take>
-  static bool for_each_batch(DeviceBatches& batches, const Take& take) {
-    while (const auto batch = batches.next()) {
+  bool for_each_batch(DeviceBatches& batches, const Take& take) const {
+    while (const auto batch = batches.next(/*lends=*/trainer_.step_spares_batch)) {
       if (!take(*batch)) return false;
     }
     return true;

@@ -98,6 +98,10 @@ class Step {
 
 namespace detail {
 
+/// Whether a step function heeds `BatchInfo::is_lent`, and so can do without a copy of its batch.
+template <class Function>
+inline constexpr bool spares_batch = false;
+
 /// The user's step function, run on `count` rows of a batch from `first` on.
 using StepFunction =
     std::function<void(Step&, const AnyBatch&, std::int64_t first, std::int64_t count)>;

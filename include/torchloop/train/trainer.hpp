@@ -14,7 +14,7 @@ class DrivenFit;
 /// The part of `Trainer` that does not depend on the batch type.
 class UntypedTrainer {
  public:
-  UntypedTrainer(const Runtime& runtime, StepFunction step);
+  UntypedTrainer(const Runtime& runtime, StepFunction step, bool step_spares_batch);
 
   void add(std::shared_ptr<Callback> callback) const;
   History fit(BatchStream& train, BatchStream* valid, const FitOptions& options) const;
@@ -45,7 +45,8 @@ class Trainer {
  public:
   /// The trainer's progress and callbacks become part of the runtime's checkpoints.
   template <class Function>
-  Trainer(const Runtime& runtime, Function step) : state_(runtime, on_any_batch(std::move(step))) {}
+  Trainer(const Runtime& runtime, Function step)
+      : state_(runtime, on_any_batch(std::move(step)), detail::spares_batch<Function>) {}
 
   /// Takes a callback over, and returns it in its new place.
   template <class T>
@@ -146,8 +147,10 @@ class Trainer {
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-TORCHLOOP_INLINE UntypedTrainer::UntypedTrainer(const Runtime& runtime, StepFunction step)
+TORCHLOOP_INLINE UntypedTrainer::UntypedTrainer(const Runtime& runtime, StepFunction step,
+                                                bool step_spares_batch)
     : state_(std::make_shared<TrainerState>(runtime, std::move(step))) {
+  state_->step_spares_batch = step_spares_batch;
   state_->run = std::make_shared<Run>(Access::make<Run>(*state_));
   state_->number = static_cast<std::int64_t>(state_->runtime_state().add_trainer(state_));
 }

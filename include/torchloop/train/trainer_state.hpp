@@ -222,6 +222,8 @@ struct TrainerState final : Saveable {
   /// Among the runtime's trainers.
   std::int64_t number = 0;
   StepFunction step;
+  /// Whether the step itself copies a lent batch before it writes to it.
+  bool step_spares_batch = false;
   /// What the hooks are given.
   std::shared_ptr<Run> run;
   CallbackList callbacks;
