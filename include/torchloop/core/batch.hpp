@@ -3,6 +3,7 @@
 #include <torch/data/example.h>
 #include <torch/types.h>
 
+#include <map>
 #include <optional>
 #include <ranges>
 #include <tuple>
@@ -59,6 +60,24 @@ constexpr bool holds_tensors() {
   }
 }
 
+template <class T>
+concept MapLike = requires { typename T::mapped_type; };
+
+/// A map's entries in the order of its keys. That of a hash map depends on how it was filled.
+template <MapLike Map, class Visit>
+void for_each_entry(Map& map, const Visit& visit) {
+  if constexpr (requires {
+                  typename Map::hasher;
+                  requires std::totally_ordered<typename Map::key_type>;
+                }) {
+    std::map<typename Map::key_type, typename Map::mapped_type*> sorted;
+    for (auto& [key, value] : map) sorted[key] = &value;
+    for (const auto& [key, value] : sorted) visit(key, *value);
+  } else {
+    for (auto& [key, value] : map) visit(key, value);
+  }
+}
+
 /// Calls `visit(torch::Tensor&)` on every tensor of `value`, undefined ones too, in a fixed order.
 template <class T, class Visit>
 void for_each_slot(T& value, const Visit& visit) {
@@ -74,6 +93,8 @@ void for_each_slot(T& value, const Visit& visit) {
     if constexpr (requires { value.target; }) for_each_slot(value.target, visit);
   } else if constexpr (is_instance<T, std::optional>) {
     if (value) for_each_slot(*value, visit);
+  } else if constexpr (MapLike<T>) {
+    for_each_entry(value, [&](const auto&, auto& element) { for_each_slot(element, visit); });
   } else if constexpr (std::ranges::range<T>) {
     for (auto& element : value) for_each_slot(element, visit);
   } else {

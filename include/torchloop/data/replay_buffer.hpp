@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <torchloop/core/access.hpp>
+#include <torchloop/core/batch_layout.hpp>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/definitions.hpp>
 #include <torchloop/core/number.hpp>
@@ -59,13 +60,16 @@ struct SharedRing {
   }
 
   B batch_of(const Tensors& slots) const {
-    return pattern ? with_slots(*pattern, slots) : from_slots<B>(slots);
+    if (const auto& known = pattern ? pattern : loaded_pattern) return with_slots(*known, slots);
+    return from_slots<B>(slots);
   }
 
   std::mutex mutex;
   Ring ring;
   /// The first batch without its tensors, for the keys of a map and the like.
   std::optional<B> pattern;
+  /// Until there is one: as much of it as a checkpoint had.
+  std::optional<B> loaded_pattern;
 };
 
 }  // namespace detail
@@ -123,12 +127,18 @@ class ReplayBuffer {
   void save(State& state) const {
     const std::scoped_lock lock(state_->mutex);
     state = state_->ring.saved();
+    if (auto& known = state_->pattern ? state_->pattern : state_->loaded_pattern)
+      state.set("layout", detail::LayoutWalk::write(*known).written);
   }
 
   /// Loads what `save` saved. A smaller buffer takes the newest samples.
   void load(const State& state) const {
     const std::scoped_lock lock(state_->mutex);
+    std::optional<B> pattern;
+    if (state.contains("layout"))
+      detail::LayoutWalk::read(pattern.emplace(), state.get<std::string>("layout"));
     state_->ring.load(state);
+    state_->loaded_pattern = std::move(pattern);
   }
 
  private:

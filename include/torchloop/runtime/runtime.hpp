@@ -152,20 +152,20 @@ class Runtime {
   /// Runs `work` on rank 0 while the others wait. If it throws, this throws on every process.
   void on_rank_zero(const std::function<void()>& work) const;
 
-  /// Keeps a variable in every checkpoint: a tensor, number, string, vector of numbers, module,
-  /// generator or standard random engine, or an object with `save(State&)` and
+  /// Keeps a variable in every checkpoint: a tensor or any batch type, a number, string, vector of
+  /// numbers, module, generator or standard random engine, or an object with `save(State&)` and
   /// `load(const State&)`. It must live for as long as checkpoints are saved or loaded.
   template <Trackable T>
   void track(const std::string& name, T& object) const {
     // Does not own it.
-    add_tracked(detail::track(name, std::shared_ptr<T>(std::shared_ptr<T>(), &object)));
+    add_tracked(detail::track(name, std::shared_ptr<T>(std::shared_ptr<T>(), &object), device()));
   }
 
   /// The same for an object that the runtime shares.
   template <SavesItself T>
   void track(const std::string& name, const std::shared_ptr<T>& object) const {
     detail::require(object != nullptr, "track: \"", name, "\" is null");
-    add_tracked(detail::track(name, object));
+    add_tracked(detail::track(name, object, device()));
   }
 
   /// Writes all state to one checkpoint, atomically.
