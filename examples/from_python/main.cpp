@@ -46,7 +46,7 @@ int main(int argc, char** argv) {
     if (!job.finish(trainer.fit(train, valid, job.limits()))) return;
     rt.on_rank_zero([&] {
       tl::save_weights(net, folder / "adapter_model.safetensors",
-                       {.trainable_only = true, .rename = as_peft_saves_it});
+                       {.trainable_only = true, .rename = as_peft_saves_it, .buffers = false});
     });
   });
 }

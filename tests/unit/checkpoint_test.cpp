@@ -1,5 +1,5 @@
 #include <random>
-#include <torchloop/checkpoint/file.hpp>
+#include <torchloop/io/checkpoint_file.hpp>
 
 #include "tests/support/testing.hpp"
 

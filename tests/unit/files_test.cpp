@@ -4,7 +4,7 @@
 #include <sys/wait.h>
 
 #include <locale>
-#include <torchloop/checkpoint/file.hpp>
+#include <torchloop/io/checkpoint_file.hpp>
 
 #include "tests/support/testing.hpp"
 

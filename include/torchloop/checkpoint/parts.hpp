@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 #include <string>
-#include <torchloop/checkpoint/file.hpp>
+#include <torchloop/io/checkpoint_file.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

@@ -37,16 +37,6 @@ inline State take_snapshot(const Saveables& parts, const Collectives& collective
   return snapshot;
 }
 
-/// The names that follow `prefix` and a slash.
-inline std::set<std::string> names_below(const State& state, const std::string& prefix) {
-  std::set<std::string> names;
-  const auto inner = state.get<State>(prefix);
-  for (const auto& entry : inner.tensors()) {
-    names.insert(entry.first.substr(0, entry.first.find('/')));
-  }
-  return names;
-}
-
 /// What this process loads of a key, however many processes saved it.
 inline SavedPart saved_part(const State& snapshot, const std::string& key,
                             const Collectives& collectives) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <torchloop/core/failure.hpp>
@@ -115,6 +116,16 @@ class State {
 };
 
 namespace detail {
+
+/// The names that follow `prefix` and a slash.
+inline std::set<std::string> names_below(const State& state, const std::string& prefix) {
+  std::set<std::string> names;
+  const auto inner = state.get<State>(prefix);
+  for (const auto& entry : inner.tensors()) {
+    names.insert(entry.first.substr(0, entry.first.find('/')));
+  }
+  return names;
+}
 
 inline torch::Tensor host_copy(const torch::Tensor& tensor) {
   return tensor.detach().to(torch::kCPU, /*non_blocking=*/false, /*copy=*/true);

@@ -61,21 +61,21 @@ class OriginalWeights {
 
   /// Gives up the originals of parameters that the program has changed by itself.
   void notice_changes() {
+    std::string lost;
     for (auto entry = shared_.begin(); entry != shared_.end();) {
       auto& [name, parameter, version] = entry->second;
       auto& [checksum, values] = originals_.at(name);
       const bool moved = !values.is_alias_of(parameter);
       const bool written = std::exchange(version, parameter._version()) != parameter._version() &&
                            checksum_of(values) != checksum;
-      if (written && values.use_count() > 1) {
-        TORCH_WARN("save_frozen: the program changed ", name,
-                   " with no optimizer of the runtime, so a callback's copy of it has the new "
-                   "values too. Leave save_frozen on for this model");
-      }
+      if (written && values.use_count() > 1) lost = name;
       if (moved || written) values.set_data(host_copy(values));
       if (written) values.reset();
       entry = moved || written ? shared_.erase(entry) : std::next(entry);
     }
+    require(lost.empty(), "save_frozen: the program changed ", lost,
+            " with no optimizer of the runtime, so a callback has lost its "
+            "copy of the old values. Leave save_frozen on for this model");
   }
 
  private:

@@ -135,7 +135,7 @@ inline std::string safetensors_header(NamedTensors& tensors, const Metadata& met
   for (const auto& [name, tensor] : tensors) {
     const auto dtype = names_of(tensor.scalar_type()).safetensors;
     require(!dtype.empty(), "safetensors cannot hold \"", name, "\", of type ",
-            tensor.scalar_type());
+            tensor.scalar_type(), "; a .pt file can");
     const auto start = std::exchange(end, end + tensor.numel() * tensor.element_size());
     std::string shape;
     for (const auto size : tensor.sizes()) {
@@ -158,16 +158,41 @@ inline void write_safetensors(NamedTensors tensors,
   for (const auto& named : tensors) write(bytes_of(as_stored(named.second)));
 }
 
+/// Ends the key of a complex tensor that safetensors has no type for, and that is stored as pairs.
+inline constexpr std::string_view pairs_mark = "#complex";
+
+inline NamedTensors storable(const State& state) {
+  NamedTensors tensors;
+  for (const auto& [key, tensor] : state.tensors()) {
+    if (!tensor.is_complex() || tensor.scalar_type() == at::kComplexFloat)
+      tensors.emplace_back(key, tensor);
+    else
+      tensors.emplace_back(text_of(key, pairs_mark),
+                           at::view_as_real(tensor.detach().resolve_conj()));
+  }
+  return tensors;
+}
+
+/// Undoes `storable`.
+inline Stored as_it_was_given(Stored stored) {
+  if (!stored.name.ends_with(pairs_mark) || stored.shape.empty()) return stored;
+  stored.name.resize(stored.name.size() - pairs_mark.size());
+  stored.dtype = c10::toComplexType(stored.dtype);
+  stored.shape.pop_back();
+  stored.read = [pairs = stored.read] { return at::view_as_complex(pairs()); };
+  return stored;
+}
+
 inline std::string encode(const State& state) {
   std::string bytes;
-  write_safetensors({state.tensors().begin(), state.tensors().end()},
-                    [&](std::string_view part) { bytes += part; });
+  write_safetensors(storable(state), [&](std::string_view part) { bytes += part; });
   return bytes;
 }
 
 inline State decode(std::string_view bytes) {
   State state;
-  for (const auto& stored : open_safetensors(bytes_in_memory(bytes)).tensors) {
+  for (const auto& entry : open_safetensors(bytes_in_memory(bytes)).tensors) {
+    const auto stored = as_it_was_given(entry);
     state.set(stored.name, stored.read());
   }
   return state;

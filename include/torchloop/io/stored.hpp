@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -43,6 +44,9 @@ struct WeightFile {
   std::vector<Stored> tensors{};
   /// What may be the cause, should they not fit a model.
   std::string advice{};
+  bool is_checkpoint = false;
+  /// The checksums of the frozen weights that a checkpoint has left out.
+  std::map<std::string, std::int64_t> omitted{};
 };
 
 /// An element type's name in safetensors, in `torch`, and as a storage class in a pickle.

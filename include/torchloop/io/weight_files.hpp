@@ -3,7 +3,9 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <torchloop/io/checkpoint_file.hpp>
 #include <torchloop/io/look_alikes.hpp>
+#include <torchloop/io/matching.hpp>
 #include <torchloop/io/pt_reader.hpp>
 #include <torchloop/io/safetensors.hpp>
 #include <vector>
@@ -28,9 +30,25 @@ inline WeightFile open_one_file(const Bytes& file,
       braced || (extension_of(file.name) == ".safetensors" && !start.starts_with("PK\3\4"));
   if (!safetensors) return open_pt(file, last, any_root);
   auto opened = open_safetensors(file);
-  return {std::move(opened.tensors), opened.metadata.contains("torchloop")
-                                         ? "It is a checkpoint; load it with Runtime::load"
-                                         : ""};
+  return {.tensors = std::move(opened.tensors),
+          .is_checkpoint = opened.metadata.contains("torchloop")};
+}
+
+/// One model of a checkpoint, or with no name its only one.
+inline WeightFile open_model_in_checkpoint(const std::filesystem::path& path, std::string model) {
+  const auto saved = read_checkpoint_file(open_bytes(path), /*verifies=*/true);
+  auto models = names_below(saved, "model");
+  models.merge(names_below(saved, "omitted"));
+  if (model.empty() && models.size() == 1) model = *models.begin();
+  require(models.contains(model), "load_weights: ", path.string(), " is a checkpoint with ",
+          models.empty()
+              ? "no model"
+              : "the models " + c10::Join(", ", models) + ". Name one of them as .model");
+  WeightFile file{as_if_stored(saved.get<State>("model/" + model).tensors())};
+  const auto omitted = saved.get<State>("omitted/" + model);
+  for (const auto& [key, checksum] : omitted.tensors())
+    file.omitted[key] = checksum.item<std::int64_t>();
+  return file;
 }
 
 /// What an index such as `model.safetensors.index.json` lists: each shard with its keys.
@@ -87,12 +105,16 @@ inline WeightFile open_shards(const std::filesystem::path& path,
 }
 
 /// The tensors of a weights file in any format, unread.
-inline WeightFile open_weights(const std::filesystem::path& path) {
+inline WeightFile open_weights(const std::filesystem::path& path, const std::string& model = "") {
   require(!std::filesystem::is_directory(path), "cannot read ", path.string(),
           ": it is a directory; name the weights file or the index inside it");
   const auto last = std::make_shared<PtArchive::LastRecord>();
-  return extension_of(path) == ".json" ? open_shards(path, last)
-                                       : open_one_file(open_bytes(path), last);
+  auto file = extension_of(path) == ".json" ? open_shards(path, last)
+                                            : open_one_file(open_bytes(path), last);
+  if (file.is_checkpoint) return open_model_in_checkpoint(path, model);
+  require(model.empty(), "load_weights: .model names a model of a checkpoint, and ", path.string(),
+          " is none");
+  return file;
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -17,14 +17,19 @@ struct LoadOptions {
   std::function<std::string(const std::string&)> rename{};
   /// Weights that the file lacks stay as they are. A key that the model lacks is still a failure.
   bool partial = false;
+  /// In a checkpoint that has several models, the name of the one to take.
+  std::string model{};
 };
 
 /// Options of `save_weights`.
 struct SaveWeightsOptions {
-  /// Writes only the parameters that require a gradient, such as adapters.
+  /// Leaves out the parameters that require no gradient, as around adapters.
   bool trainable_only = false;
   /// Turns a key of the model into the file's key.
   std::function<std::string(const std::string&)> rename{};
+  /// With false it leaves out the buffers. Those may have changed in training, as a BatchNorm's
+  /// statistics do even where its parameters are frozen.
+  bool buffers = true;
 };
 
 namespace detail {
@@ -45,8 +50,8 @@ void save_weights(const Module& model, const std::filesystem::path& path,
   detail::save_module(detail::pointee(model), path, options);
 }
 
-/// Loads a safetensors file, an index of shards or a `torch.save`d state dict: all of it, or
-/// nothing. Other float types are converted to the model's.
+/// Loads a safetensors file, an index of shards, a `torch.save`d state dict or a checkpoint's
+/// model: all of it, or nothing. Other float types are converted to the model's.
 template <ModuleLike Module>
 void load_weights(const Module& model, const std::filesystem::path& path,
                   const LoadOptions& options = {}) {
@@ -65,6 +70,7 @@ void copy_weights(const From& from, const To& to) {
 
 #include <set>
 #include <torchloop/io/matching.hpp>
+#include <torchloop/io/original_weights.hpp>
 #include <torchloop/io/pt_writer.hpp>
 #include <torchloop/io/weight_files.hpp>
 
@@ -84,6 +90,17 @@ inline void drop_other_objects(std::vector<Stored>& stored, const NamedTensors& 
   });
 }
 
+/// A weight of which a checkpoint has only the checksum. The model's own serves if it has that.
+inline Stored omitted_weight(const std::string& key, std::int64_t checksum,
+                             const NamedTensors& weights) {
+  const auto own = std::ranges::find(weights, key, &NamedTensors::value_type::first);
+  if (own != weights.end() && checksum_of(own->second) == checksum)
+    return as_if_stored(std::array{*own}).front();
+  return unreadable(
+      key, text_of("it was saved with save_frozen off, and its run began with another frozen ", key,
+                   " than this model has. Load the same frozen weights first"));
+}
+
 TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
                                   const std::filesystem::path& path, const LoadOptions& options) {
   const auto skipped = [&](const std::string& key) {
@@ -92,10 +109,15 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
   };
   auto weights = weights_of(module);
   std::erase_if(weights, [&](const auto& weight) { return skipped(weight.first); });
-  auto [stored, advice] = open_weights(path);
+  auto file = open_weights(path, options.model);
+  auto& stored = file.tensors;
+  const auto& advice = file.advice;
+
   for (auto& entry : stored) {
     if (options.rename) entry.name = options.rename(entry.name);
   }
+  for (const auto& [key, checksum] : file.omitted)
+    stored.push_back(omitted_weight(options.rename ? options.rename(key) : key, checksum, weights));
   std::erase_if(stored, [&](const Stored& entry) { return skipped(entry.name); });
   drop_other_objects(stored, weights);
   std::set<std::string_view> keys;
@@ -128,11 +150,15 @@ TORCHLOOP_INLINE void save_module(const torch::nn::Module& module,
   require(safetensors || extension == ".pt" || extension == ".pth", "save_weights: the name ",
           path.string(), " must end in .safetensors, .pt or .pth");
   auto weights = weights_of(module);
-  if (options.trainable_only) {
-    std::erase_if(weights, [](const auto& weight) { return !weight.second.requires_grad(); });
-    require(!weights.empty(),
-            "save_weights: trainable_only is set, but no parameter requires a gradient");
-  }
+  const TensorSet parameters(module.parameters());
+  std::erase_if(weights, [&](const auto& weight) {
+    return parameters.contains(weight.second)
+               ? options.trainable_only && !weight.second.requires_grad()
+               : !options.buffers;
+  });
+  require(!options.trainable_only ||
+              std::ranges::any_of(module.parameters(), &torch::Tensor::requires_grad),
+          "save_weights: trainable_only is set, but no parameter requires a gradient");
   std::set<std::string> keys;
   for (auto& [key, tensor] : weights) {
     if (options.rename) key = options.rename(key);

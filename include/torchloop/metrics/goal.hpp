@@ -23,7 +23,8 @@ namespace detail {
 /// Gives `automatic` where the name says nothing.
 Goal goal_by_name(std::string_view name);
 
-/// Whether release 0.1 maximized this name. Its checkpoints do not say which way a best value went.
+/// Whether this name was maximized in format 1, whose checkpoints do not say which way a best value
+/// went.
 inline bool maximized_in_format_1(std::string_view name) {
   return std::ranges::any_of(
       std::initializer_list<std::string_view>{"accuracy", "precision", "recall", "f1"},

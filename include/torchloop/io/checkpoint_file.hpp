@@ -13,7 +13,7 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What this release writes. It reads all earlier versions too.
-inline constexpr std::string_view checkpoint_version = "2";
+inline constexpr std::string_view checkpoint_version = "3";
 
 /// A checkpoint whose bytes are not the ones that were written.
 class Damaged : public Failure {
@@ -43,7 +43,7 @@ inline std::string checksum_digits(std::uint32_t crc) {
 /// into the metadata too, where it is found without reading the file.
 [[nodiscard]] inline StagedFile write_checkpoint(const std::filesystem::path& path,
                                                  const State& snapshot) {
-  NamedTensors tensors(snapshot.tensors().begin(), snapshot.tensors().end());
+  auto tensors = storable(snapshot);
   Metadata metadata{{"crc32c", std::string(no_checksum)},
                     {"torchloop", std::string(checkpoint_version)}};
   if (snapshot.contains("fits")) {
@@ -99,7 +99,7 @@ inline std::optional<std::int64_t> fit_of_checkpoint(const std::filesystem::path
   return fit;
 }
 
-/// Release 0.1 wrote the numbers in its keys as the global locale groups them, as in "name/1.000".
+/// Format 1 has the numbers in its keys as the global locale groups them, as in "name/1.000".
 inline State without_digit_groups(const State& state) {
   State plain;
   for (const auto& [key, tensor] : state.tensors()) {
@@ -151,7 +151,8 @@ inline State read_checkpoint_file(const Bytes& bytes, bool verifies) {
   try {
     file = parse_safetensors(bytes);
     if (verifies) require_checksum(bytes, file.header);
-    for (const auto& stored : file.tensors) {
+    for (const auto& entry : file.tensors) {
+      const auto stored = as_it_was_given(entry);
       stored.check();
       state.set(stored.name, stays_unread(stored) ? unread(stored) : stored.read());
     }
@@ -163,9 +164,9 @@ inline State read_checkpoint_file(const Bytes& bytes, bool verifies) {
   if (!verifies) return state;
   // After the checksum, so that a damaged digit does not pass for a newer version.
   const auto& written_as = file.metadata["torchloop"];
-  require(written_as == "1" || written_as == checkpoint_version, "checkpoint: ", bytes.name,
-          " has format version ", written_as, ", but this torchloop reads up to ",
-          checkpoint_version, "; use a newer torchloop");
+  require(written_as == "1" || written_as == "2" || written_as == checkpoint_version,
+          "checkpoint: ", bytes.name, " has format version ", written_as,
+          ", but this torchloop reads up to ", checkpoint_version, "; use a newer torchloop");
   // A checkpoint that is not whole in this one file says what its reader must know.
   std::istringstream needs(file.metadata["needs"]);
   for (std::string need; std::getline(needs, need, ',');) {
