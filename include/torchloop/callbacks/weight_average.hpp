@@ -12,14 +12,19 @@ namespace torchloop { inline namespace v1 {
 struct WeightAverageOptions {
   /// The share of the average that stays at each update. It starts as the weights after the first.
   double decay = 0.999;
+  /// At the n-th update the share is at most n / (n + 9), so that the first weights are soon
+  /// forgotten, and a short run has a good average too.
+  bool warm_up = true;
 };
 
 /// Keeps an exponential average of all models' parameters, and uses it in validation and
-/// `evaluate`. Buffers, such as BatchNorm's statistics, are the model's own.
+/// `evaluate`. So it does with their statistics: the buffers with "mean", "var" or "std" in their
+/// own name.
 class WeightAverage : public Callback {
  public:
   /// By default the decay is 0.999.
-  explicit WeightAverage(const WeightAverageOptions& options = {}) : decay_(options.decay) {
+  explicit WeightAverage(const WeightAverageOptions& options = {})
+      : decay_(options.decay), warm_up_(options.warm_up) {
     if (!(decay_ >= 0 && decay_ <= 1)) {
       throw Failure(c10::str("WeightAverage: decay must be from 0 to 1, got ", decay_));
     }
@@ -36,10 +41,12 @@ class WeightAverage : public Callback {
   }
 
   void on_fit_begin(Run& run) override {
+    if (updates_ < 0) updates_ = fresh_ ? 0 : run.updates();
     if (!by_name_.tensors().empty()) bind(run);
   }
 
   void on_update_end(Run& run) override {
+    const auto count = static_cast<double>(++updates_);
     if (averages_.empty() || std::ranges::any_of(waiting_, &Waiting::has_trained)) {
       bind(run);
       if (std::exchange(fresh_, false) || averages_.empty()) return;
@@ -47,7 +54,8 @@ class WeightAverage : public Callback {
     const torch::NoGradGuard no_gradients;
     auto wide = parameters_;
     for (auto& parameter : wide) parameter = at_least_float(parameter);
-    at::_foreach_lerp_(averages_, wide, 1 - decay_);
+    at::_foreach_lerp_(averages_, wide,
+                       1 - (warm_up_ ? std::min(decay_, count / (count + 9)) : decay_));
   }
 
   void on_evaluation_begin(Run& run) override {
@@ -68,11 +76,14 @@ class WeightAverage : public Callback {
 
   void save(State& state) const override {
     state.set("fresh", fresh_);
+    state.set("updates", updates_);
     state.set("average", by_name_);
   }
 
   void load(const State& state) override {
     fresh_ = state.get<bool>("fresh");
+    // Before format 3 it did not count, and the trainer's count stands in.
+    updates_ = state.contains("updates") ? state.get<std::int64_t>("updates") : -1;
     by_name_ = state.get<State>("average");
     unbind();
   }
@@ -95,12 +106,24 @@ class WeightAverage : public Callback {
     return tensor.to(c10::promoteTypes(tensor.scalar_type(), torch::kFloat));
   }
 
+  /// A layer's statistics fit only the weights that they were taken under.
+  static std::map<std::string, torch::Tensor> averaged_in(const Runtime& runtime) {
+    auto averaged = runtime.parameters();
+    for (const auto& named : runtime.weights()) {
+      const auto own_name = named.first.substr(named.first.find_last_of("./") + 1);
+      for (const auto* word : {"mean", "var", "std"}) {
+        if (own_name.find(word) != std::string::npos) averaged.insert(named);
+      }
+    }
+    return averaged;
+  }
+
   /// Pairs each parameter with its average, on its device. A parameter that is new, or has another
   /// shape than before, starts from itself.
   void bind(Run& run) {
     unbind();
     const auto unchanged = run.runtime().unchanged_weights();
-    for (const auto& [name, parameter] : run.runtime().parameters()) {
+    for (const auto& [name, parameter] : averaged_in(run.runtime())) {
       if (!parameter.is_floating_point() && !parameter.is_complex()) continue;
       const bool known = by_name_.contains(name) && by_name_.get(name).sizes() == parameter.sizes();
       const auto original = unchanged.find(name);
@@ -118,6 +141,8 @@ class WeightAverage : public Callback {
   }
 
   double decay_;
+  bool warm_up_;
+  std::int64_t updates_ = 0;
   State by_name_;
   std::vector<torch::Tensor> parameters_, averages_, trained_;
   std::vector<Waiting> waiting_;
