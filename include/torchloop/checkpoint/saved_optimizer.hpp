@@ -104,7 +104,7 @@ inline void save_optimizer(Updater& updater, State& state) {
           "\" is in the middle of an update; save after step()");
   auto& optimizer = *updater.optimizer;
   updater.rates.notice_changes(optimizer);
-  require_saveable(updater.name, optimizer);
+
   state.set("class", kind_of(optimizer));
   state.set("updates", updater.updates);
   state.set("rates", updater.rates.saved());

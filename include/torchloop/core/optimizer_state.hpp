@@ -71,7 +71,8 @@ StateFields adam_fields(Adam& state) {
 
 inline constexpr std::string_view advice_for_own_optimizers =
     "Write it as an update rule: a struct with lr and update(weight, gradient, state, rate). Or "
-    "keep its state in members, and rt.track those";
+    "keep its state in members, and rt.track those, or give it save(tl::State&) and load(const "
+    "tl::State&), and rt.track the optimizer itself";
 
 inline StateFields fields_of(torch::optim::OptimizerParamState& state) {
   namespace optim = torch::optim;

@@ -52,6 +52,24 @@ inline Tensors leaves_of(const torch::Tensor& loss) {
   return leaves;
 }
 
+/// Those that are the weights of linear, convolutional and embedding layers, and so no inputs.
+inline Tensors layer_weights_of(const torch::Tensor& loss) {
+  Tensors weights;
+  any_node(loss.grad_fn().get(), [&](const AutogradNode& node) {
+    const auto name = node.name();
+    const std::size_t slot = name == "ConvolutionBackward0" ? 1 : 0;
+    if (slot == 0 && name != "TBackward0" && name != "EmbeddingBackward0") return false;
+    const auto* next = node.next_edge(slot).function.get();
+    // Autocast converts a weight first.
+    if (next != nullptr && next->name() == "ToCopyBackward0")
+      next = next->next_edge(0).function.get();
+    if (const auto leaf = next != nullptr ? leaf_of(*next) : torch::Tensor(); leaf.defined())
+      weights.push_back(leaf);
+    return false;
+  });
+  return weights;
+}
+
 inline bool is_group_sum(const AutogradNode& node) {
   return typeid(node) == typeid(torch::autograd::CppNode<GroupSum>);
 }

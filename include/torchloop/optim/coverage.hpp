@@ -8,7 +8,7 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// Warns where a layer was replaced or added after its model's optimizer was made, and so never
+/// Fails where a layer was replaced or added after its model's optimizer was made, and so never
 /// trains. Parameters that were there and were left out are the user's choice.
 class CoverageCheck {
  public:
@@ -21,26 +21,21 @@ class CoverageCheck {
 
   void look_again() { most_unused_ = -1; }
 
-  /// After a backward pass, which gave the `unused` parameters no gradient. `loss` is undefined
-  /// where its graph is not at hand.
-  void run(Replica& replica, const std::string& optimizer, const Tensors& parameters,
+  /// After a backward pass, which gave the `unused` parameters no gradient.
+  void run(const Replica& replica, const std::string& optimizer, const Tensors& parameters,
            const Tensors& unused, const torch::Tensor& loss) {
     // A replaced parameter gets no more gradients, so only a new high needs the costly look.
     if (std::ssize(unused) <= most_unused_) return;
-    most_unused_ = std::ssize(unused);
     const auto title = "optimizer \"" + optimizer + "\": ";
-    if (const auto names = left_out(replica, parameters, unused); !names.empty()) {
-      replica.warnings.give(
-          title + "no optimizer trains " + c10::Join(", ", names) +
-          ". Make the optimizer after replacing or adding a layer, or freeze that layer");
-    }
-    if (const auto name =
-            loss.defined() && !unused.empty() ? bypassed(replica, TensorSet(unused), loss) : "";
-        !name.empty()) {
-      replica.warnings.give(title + name +
-                            " gets no gradient, while a similar tensor that is in no model does. "
-                            "To replace a layer, call replace_module, and then make the optimizer");
-    }
+    const auto names = left_out(replica, parameters, unused, loss);
+    require(names.empty(), title, "no optimizer trains ", c10::Join(", ", names),
+            ". Make the optimizer after replacing or adding a layer, or freeze that layer");
+    const auto name = unused.empty() ? "" : bypassed(replica, TensorSet(unused), loss);
+    require(name.empty(), title, name,
+            " gets no gradient, while a similar layer that is in no model does. "
+            "To replace a layer, call replace_module, and then make the optimizer. If that layer "
+            "is not to train, freeze it");
+    most_unused_ = std::ssize(unused);
   }
 
  private:
@@ -52,11 +47,12 @@ class CoverageCheck {
     return all;
   }
 
-  /// The parameters that have taken the place of the optimizer's, or have joined them in a model.
+  /// The loss's parameters that have taken the place of the optimizer's, or have joined them in a
+  /// model.
   std::vector<std::string> left_out(const Replica& replica, const Tensors& parameters,
-                                    const Tensors& unused) const {
+                                    const Tensors& unused, const torch::Tensor& loss) const {
     const TensorSet own(parameters), optimized(replica.optimized()),
-        in_models(parameters_in_models(replica));
+        in_models(parameters_in_models(replica)), in_loss(leaves_of(loss));
     const bool has_orphans = std::ranges::any_of(
         unused, [&](const torch::Tensor& parameter) { return !in_models.contains(parameter); });
     std::vector<std::string> names;
@@ -66,7 +62,7 @@ class CoverageCheck {
           module->parameters(),
           [&](const torch::Tensor& parameter) { return own.contains(parameter); });
       for (const auto& item : module->named_parameters()) {
-        if (!item.value().requires_grad() || optimized.contains(item.value())) continue;
+        if (!in_loss.contains(item.value()) || optimized.contains(item.value())) continue;
         const bool is_new = i < models_ && !earlier_.contains(item.value());
         if ((is_new && trains_it) || (has_orphans && (is_new || trains_it)))
           names.push_back(model + '/' + item.key());
@@ -79,7 +75,7 @@ class CoverageCheck {
   static std::string bypassed(const Replica& replica, const TensorSet& unused,
                               const torch::Tensor& loss) {
     const TensorSet optimized(replica.optimized()), in_models(parameters_in_models(replica));
-    for (const auto& leaf : leaves_of(loss)) {
+    for (const auto& leaf : layer_weights_of(loss)) {
       if (leaf.dim() < 2 || optimized.contains(leaf) || in_models.contains(leaf)) continue;
       for (const auto& [name, parameter] : replica.parameters()) {
         if (unused.contains(parameter) && parameter.dim() == leaf.dim() &&

@@ -37,6 +37,19 @@ inline bool is_known(const torch::optim::Optimizer& optimizer) {
                    optim::RMSprop, optim::Adagrad, optim::LBFGS>(optimizer);
 }
 
+/// Whether a class of the user's may have data members. `bytes` is its size, or 0 if unknown.
+inline bool may_have_own_members(const torch::optim::Optimizer& optimizer, std::size_t bytes) {
+  namespace optim = torch::optim;
+  if (is_one_of<FusedOptimizer, RuleOptimizer>(optimizer)) return false;
+  for (const auto* type : {&typeid(optim::SGD), &typeid(optim::Adam), &typeid(optim::AdamW),
+                           &typeid(optim::RMSprop), &typeid(optim::Adagrad)}) {
+    if (typeid(optimizer) == *type) return false;
+  }
+  if (is_one_of<optim::LBFGS>(optimizer))
+    return typeid(optimizer) != typeid(optim::LBFGS) && bytes != sizeof(optim::LBFGS);
+  return bytes != sizeof(optim::Optimizer);
+}
+
 inline void require_saveable(const std::string& name, const torch::optim::Optimizer& optimizer) {
   if (optimizer.state().empty() || is_known(optimizer)) return;
   fail("checkpoint: the state of optimizer \"", name, "\", a ", kind_of(optimizer),

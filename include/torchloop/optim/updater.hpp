@@ -86,12 +86,11 @@ class Updater {
               bool lent) {
     if (is_in_anothers_closure()) return;
     if (needs_closure) loss_.add(loss, weight);
-    const bool counts = !adds_nothing(weight.count);
+    if (weight.count.on_host()) require_not_negative("backward", "weight", weight.count.value());
     if (group) group->last_unit = weight.unit;
     const Stashed own(*this);
     require_parameters();
     gradients_.accept(gradients, weight, lent);
-    if (counts) check_coverage({});
   }
 
   /// Before the memory of the gradients that `accept` was lent is used again.
@@ -166,6 +165,8 @@ class Updater {
   bool needs_closure;
   /// Whether the run keeps checkpoints.
   bool must_be_saveable = false;
+  /// The size of the optimizer's object, or 0 where that is unknown.
+  std::size_t bytes_of_optimizer = 0;
   Rates rates;
   Clipping clipping;
   SkippedUpdates skipped{name};

@@ -87,8 +87,19 @@ class Runtime {
   }
 
   /// Takes an existing optimizer, and moves its state to where its parameters are.
+  template <std::derived_from<torch::optim::Optimizer> T>
+  Optimizer optimizer(const std::string& name, std::shared_ptr<T> existing) const {
+    // Behind a pointer to a base class, the size is unknown.
+    const auto* given = existing.get();
+    const bool is_exact = given != nullptr && typeid(*given) == typeid(T);
+    return add_optimizer(name, std::move(existing), is_exact ? sizeof(T) : 0);
+  }
+
+  /// The same for anything else that converts to such a pointer.
   Optimizer optimizer(const std::string& name,
-                      std::shared_ptr<torch::optim::Optimizer> existing) const;
+                      std::shared_ptr<torch::optim::Optimizer> existing) const {
+    return add_optimizer(name, std::move(existing), 0);
+  }
 
   /// The models by name.
   std::map<std::string, std::shared_ptr<torch::nn::Module>> models() const;
@@ -186,6 +197,9 @@ class Runtime {
   detail::ModelState add_model(const std::string& name, std::shared_ptr<torch::nn::Module> module,
                                const ModelOptions& options) const;
   void add_tracked(detail::Tracked tracked) const;
+  Optimizer add_optimizer(const std::string& name,
+                          std::shared_ptr<torch::optim::Optimizer> existing,
+                          std::size_t bytes) const;
   detail::Next<detail::AnyBatch> open_pass(std::shared_ptr<detail::BatchStream> stream) const;
   void sum_in_place(detail::Sum& total) const;
 

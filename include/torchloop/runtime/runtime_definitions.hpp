@@ -64,9 +64,11 @@ TORCHLOOP_INLINE detail::ModelState Runtime::add_model(const std::string& name,
   return state;
 }
 
-TORCHLOOP_INLINE Optimizer Runtime::optimizer(
-    const std::string& name, std::shared_ptr<torch::optim::Optimizer> existing) const {
+TORCHLOOP_INLINE Optimizer Runtime::add_optimizer(const std::string& name,
+                                                  std::shared_ptr<torch::optim::Optimizer> existing,
+                                                  std::size_t bytes) const {
   auto updater = state_->add_optimizer(name, std::move(existing));
+  updater->bytes_of_optimizer = bytes;
   detail::move_state_to_parameters(*updater->optimizer);
   return detail::Access::make<Optimizer>(std::move(updater), state_);
 }

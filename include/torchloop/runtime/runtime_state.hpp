@@ -144,6 +144,26 @@ struct RuntimeState {
     });
   }
 
+  /// Fails where a checkpoint would lack an optimizer's state. Members that are tracked are taken
+  /// to be all that there is.
+  void require_saveable_optimizers() const {
+    for (const auto& updater : optimizers) {
+      const auto& optimizer = *updater->optimizer;
+      require_saveable(updater->name, optimizer);
+      const auto* first = static_cast<const char*>(dynamic_cast<const void*>(&optimizer));
+      const auto is_part = [&](const Tracked& object) {
+        return !std::less<const void*>()(object.address, first) &&
+               std::less<const void*>()(
+                   object.address, first + std::max<std::size_t>(updater->bytes_of_optimizer, 1));
+      };
+      require(!may_have_own_members(optimizer, updater->bytes_of_optimizer) ||
+                  std::ranges::any_of(tracked, is_part),
+              "checkpoint: optimizer \"", updater->name, "\", a ", kind_of(optimizer),
+              ", may keep state in its members, which no checkpoint would hold. ",
+              advice_for_own_optimizers);
+    }
+  }
+
   /// Fails where a check on the accelerator has. All processes call it.
   void read_checks() const {
     if (!replica->device.is_cpu()) collectives().on_all([&] { replica->checks.read(); });

@@ -36,6 +36,7 @@ inline Saveables::value_type streams_of(RuntimeState& runtime) {
 }
 
 inline State snapshot_of(RuntimeState& runtime) {
+  runtime.collectives().on_all([&] { runtime.require_saveable_optimizers(); });
   runtime.replica->align_once();
   auto parts = saveables_of(runtime);
   parts.push_back(streams_of(runtime));

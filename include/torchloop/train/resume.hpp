@@ -167,15 +167,9 @@ class Resumption {
 
 /// A class of the user's shows only with its first update whether it keeps state in LibTorch's map.
 inline void check_optimizers_can_be_saved(RuntimeState& runtime) {
-  for (const auto& updater : runtime.optimizers) {
-    if (is_known(*updater->optimizer)) continue;
-    require_saveable(updater->name, *updater->optimizer);
-    updater->must_be_saveable = true;
-    if (runtime.collectives().rank() != 0) continue;
-    runtime.replica->warnings.give(text_of("Checkpointing: any state of optimizer \"",
-                                           updater->name, "\", a ", kind_of(*updater->optimizer),
-                                           ", cannot be saved. ", advice_for_own_optimizers));
-  }
+  runtime.require_saveable_optimizers();
+  for (const auto& updater : runtime.optimizers)
+    updater->must_be_saveable = !is_known(*updater->optimizer);
 }
 
 /// See `Run::resume`.

@@ -32,9 +32,14 @@ struct Tape {
     require_loss(loss);
     const BackwardPass pass(loss, *updater->replica);
     const auto seed = backward_seed(pass.loss(), 1, updater->scale());
-    backwards.push_back(
-        {updater, pass.gradients_of(trainable_parameters(*updater->optimizer), seed, retain_graph),
-         weight, loss.detach()});
+    const auto parameters = trainable_parameters(*updater->optimizer);
+    auto gradients = pass.gradients_of(parameters, seed, retain_graph);
+    Tensors unused;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      if (!gradients[i].defined()) unused.push_back(parameters[i]);
+    }
+    updater->coverage.run(*updater->replica, updater->name, parameters, unused, loss);
+    backwards.push_back({updater, std::move(gradients), weight, loss.detach()});
   }
 
   /// Whether the step asked where its slice lies, so that another slice needs another recording.
