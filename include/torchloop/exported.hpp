@@ -16,16 +16,24 @@ namespace detail {
 struct ExportedModel;
 }  // namespace detail
 
+/// Options of `Exported`.
+struct ExportedOptions {
+  /// Runs the graph as it is where it cannot follow a mode, as when it was exported in eval mode
+  /// and is trained. Otherwise that is a failure.
+  bool unchecked = false;
+};
+
 /// A PyTorch model that `torch.export.save` wrote, as a module that trains. It has Python's
 /// submodules, parameters and buffers, with their names, ties and frozen flags. A copy shares them.
 class Exported : public torch::nn::Module {
  public:
   /// Reads an archive of `model.train()`. `eval()`, also of a submodule, then turns dropout off and
   /// has norms use their statistics.
-  explicit Exported(const std::filesystem::path& archive);
+  explicit Exported(const std::filesystem::path& archive, const ExportedOptions& options = {});
   /// For a model whose modes differ by more than that. The second archive is of `model.eval()`, and
   /// runs on the first one's weights.
-  Exported(const std::filesystem::path& training, const std::filesystem::path& evaluation);
+  Exported(const std::filesystem::path& training, const std::filesystem::path& evaluation,
+           const ExportedOptions& options = {});
 
   /// Takes the inputs in the order of `input_names`, and returns the first output.
   template <std::convertible_to<torch::Tensor>... Tensors>
@@ -53,6 +61,7 @@ class Exported : public torch::nn::Module {
 
  private:
   std::shared_ptr<detail::ExportedModel> model_;
+  ExportedOptions options_;
 };
 
 }}  // namespace torchloop::v1
@@ -60,7 +69,7 @@ class Exported : public torch::nn::Module {
 #if TORCHLOOP_DEFINITIONS
 
 #include <torchloop/graph/recomputed_blocks.hpp>
-#include <torchloop/pt2/mode_warnings.hpp>
+#include <torchloop/pt2/mode_checks.hpp>
 #include <torchloop/pt2/submodule_patterns.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -97,28 +106,33 @@ inline torch::Device device_of(const ExportedProgram& program,
 
 }  // namespace detail
 
-TORCHLOOP_INLINE Exported::Exported(const std::filesystem::path& archive) : Module("Exported") {
+TORCHLOOP_INLINE Exported::Exported(const std::filesystem::path& archive,
+                                    const ExportedOptions& options)
+    : Module("Exported"), options_(options) {
   detail::with_archive(archive,
                        [&](const auto& read) { model_ = detail::load_exported(read, *this); });
-  detail::set_warnings(*model_, archive.string());
+  detail::find_mode_faults(*model_, archive.string());
 }
 
 TORCHLOOP_INLINE Exported::Exported(const std::filesystem::path& training,
-                                    const std::filesystem::path& evaluation)
-    : Module("Exported") {
+                                    const std::filesystem::path& evaluation,
+                                    const ExportedOptions& options)
+    : Module("Exported"), options_(options) {
   detail::with_archive(training,
                        [&](const auto& read) { model_ = detail::load_exported(read, *this); });
   detail::with_archive(evaluation,
                        [&](const auto& read) { detail::load_for_evaluation(read, *model_); });
-  detail::set_warnings(*model_, training.string());
+  detail::find_mode_faults(*model_, training.string());
 }
 
 TORCHLOOP_INLINE std::vector<torch::Tensor> Exported::forward(
     const std::vector<torch::Tensor>& inputs) {
   auto& program = detail::program_for(*model_, is_training());
   program.rules.check(inputs);
-  model_->warnings.check(*this, is_training() && torch::GradMode::is_enabled());
-  detail::check_submodules(*model_, is_training());
+  if (!options_.unchecked) {
+    model_->faults.check(*this);
+    detail::check_submodules(*model_, is_training());
+  }
   const auto device = detail::device_of(program, inputs);
   detail::move_constants(program, device);
   return detail::run_program(program, inputs,

@@ -15,17 +15,16 @@ namespace torchloop { inline namespace v1 {
 namespace detail {
 
 /// A traced module never reads its mode: its calls hold the one that it was traced in.
-inline std::shared_ptr<ModeWarnings> warnings_for(const torch::jit::Module& script) {
-  auto warnings = std::make_shared<ModeWarnings>();
+inline std::shared_ptr<ModeFaults> mode_faults_of(const torch::jit::Module& script) {
+  auto faults = std::make_shared<ModeFaults>();
   const auto method = script.find_method("forward");
-  if (!method) return warnings;
+  if (!method) return faults;
   auto graph = method->graph()->copy();
   torch::jit::Inline(*graph);
   bool training = false, evaluation = false;
   torch::jit::DepthFirstGraphNodeIterator nodes(graph);
   while (const auto* node = nodes.next()) {
-    if (node->kind() == c10::prim::GetAttr && node->s(c10::attr::name) == "training")
-      return warnings;
+    if (node->kind() == c10::prim::GetAttr && node->s(c10::attr::name) == "training") return faults;
     const auto* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;
     if (schema == nullptr) continue;
     const auto mode = mode_argument(
@@ -34,17 +33,17 @@ inline std::shared_ptr<ModeWarnings> warnings_for(const torch::jit::Module& scri
   }
   const std::string advice = ". Use torch.export and tl::Exported, or torch.jit.script";
   if (training) {
-    warnings->in_evaluation =
+    faults->in_evaluation =
         "model: this TorchScript module was traced in training mode, and ignores eval(): "
         "validation has dropout, and changes its norms' statistics" +
         advice;
   } else if (evaluation) {
-    warnings->in_training =
+    faults->in_training =
         "model: this TorchScript module was traced in eval mode, so it trains with no dropout, and "
         "its norms keep their statistics" +
-        advice;
+        advice + ". If that is meant, leave it in eval mode";
   }
-  return warnings;
+  return faults;
 }
 
 }  // namespace detail
@@ -55,12 +54,12 @@ class ScriptModule : public torch::nn::Module {
  public:
   /// Starts in the mode that the module was saved in.
   explicit ScriptModule(const torch::jit::Module& script)
-      : ScriptModule(script, detail::warnings_for(script)) {}
+      : ScriptModule(script, detail::mode_faults_of(script)) {}
 
   /// Runs a `forward` that returns one tensor. For any other, call `script().forward`.
   template <class... Arguments>
   torch::Tensor forward(Arguments&&... arguments) {
-    if (warnings_) warnings_->check(*this, torch::GradMode::is_enabled());
+    if (faults_) faults_->check(*this);
     const auto output = script_.forward({c10::IValue(std::forward<Arguments>(arguments))...});
     detail::require(output.isTensor(), "model: this TorchScript forward returns a ",
                     output.tagKind(), " and not a tensor; call net->script().forward(...)");
@@ -76,11 +75,11 @@ class ScriptModule : public torch::nn::Module {
   }
 
  private:
-  /// A submodule has no warnings of its own.
-  ScriptModule(const torch::jit::Module& script, std::shared_ptr<detail::ModeWarnings> warnings)
+  /// A submodule has no faults of its own.
+  ScriptModule(const torch::jit::Module& script, std::shared_ptr<detail::ModeFaults> faults)
       : Module(script.type()->name().value_or("ScriptModule").name()),
         script_(script),
-        warnings_(std::move(warnings)) {
+        faults_(std::move(faults)) {
     Module::train(script.is_training());
     for (const auto& item : script.named_parameters(/*recurse=*/false)) {
       register_parameter(item.name, item.value, item.value.requires_grad());
@@ -94,7 +93,7 @@ class ScriptModule : public torch::nn::Module {
   }
 
   torch::jit::Module script_;
-  std::shared_ptr<detail::ModeWarnings> warnings_;
+  std::shared_ptr<detail::ModeFaults> faults_;
 };
 
 template <>

@@ -3,10 +3,10 @@
 #include <ATen/core/function_schema.h>
 #include <torch/nn/module.h>
 
-#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
+#include <torchloop/core/failure.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -41,26 +41,16 @@ inline std::optional<ModeArgument> mode_argument(
   return std::nullopt;
 }
 
-/// Warns, once for each, when a recorded module runs in a mode that its graph cannot follow. An
-/// empty text means that the graph is right in that mode.
-class ModeWarnings {
- public:
-  void check(const torch::nn::Module& module, bool training) {
-    if (!module.is_training() && !in_evaluation.empty() && !gave_evaluation_.test_and_set()) {
-      TORCH_WARN(in_evaluation);
-    }
-    if (!training || in_training.empty() || gave_training_.test()) return;
-    const bool learns = std::ranges::any_of(
-        module.parameters(), [](const auto& weight) { return weight.requires_grad(); });
-    if (learns && !gave_training_.test_and_set()) {
-      TORCH_WARN(in_training);
-    }
+/// Why a recorded module's graph is wrong in each mode. An empty text means that it is right.
+struct ModeFaults {
+  /// A module that learns nothing, such as a frozen teacher, may stand in training mode.
+  void check(const torch::nn::Module& module) const {
+    require(module.is_training() || in_evaluation.empty(), in_evaluation);
+    if (in_training.empty() || !module.is_training() || !torch::GradMode::is_enabled()) return;
+    require(std::ranges::none_of(module.parameters(), &torch::Tensor::requires_grad), in_training);
   }
 
   std::string in_training, in_evaluation;
-
- private:
-  std::atomic_flag gave_training_, gave_evaluation_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -15,10 +15,9 @@ struct ExportedModel {
   std::optional<ExportedProgram> for_evaluation{};
   /// By their numbers in `program`. The first stands for the model itself, which may move.
   std::vector<std::shared_ptr<torch::nn::Module>> modules{};
-  ModeWarnings warnings{};
+  ModeFaults faults{};
   /// The same for submodules: each with a mode that the graph for training cannot follow.
   std::vector<std::pair<std::size_t, bool>> unfollowed{};
-  std::atomic_flag warned_of_submodule{};
 };
 
 /// The submodule at a path such as "encoder.0", which is made if it is not there.

@@ -5,6 +5,9 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+inline constexpr std::string_view advice_on_unchecked =
+    ". To run it as it is, give Exported .unchecked = true";
+
 /// The buffers that a graph changes in either mode.
 inline std::vector<std::string> buffers_always_changed(const ExportedProgram& program) {
   std::vector<std::string> names;
@@ -18,7 +21,7 @@ inline std::vector<std::string> buffers_always_changed(const ExportedProgram& pr
   return names;
 }
 
-inline std::string warning_in_training(const ExportedProgram& program, const std::string& name) {
+inline std::string fault_in_training(const ExportedProgram& program, const std::string& name) {
   if (program.is_decomposed) {
     return "Exported: " + name +
            " has been through run_decompositions, which drops detach and no_grad, so its gradients "
@@ -30,7 +33,7 @@ inline std::string warning_in_training(const ExportedProgram& program, const std
          "statistics. Export model.train()";
 }
 
-inline std::string warning_in_evaluation(const ExportedModel& model, const std::string& name) {
+inline std::string fault_in_evaluation(const ExportedModel& model, const std::string& name) {
   const auto& modes = model.program.modes;
   if (const auto& other = model.for_evaluation) {
     const bool is_of_training =
@@ -52,10 +55,12 @@ inline std::string warning_in_evaluation(const ExportedModel& model, const std::
 }
 
 /// Finds what the graphs of the archive `name` cannot do in each mode.
-inline void set_warnings(ExportedModel& model, const std::string& name) {
+inline void find_mode_faults(ExportedModel& model, const std::string& name) {
   const auto& program = model.program;
-  model.warnings.in_training = warning_in_training(program, name);
-  model.warnings.in_evaluation = warning_in_evaluation(model, name);
+  model.faults = {fault_in_training(program, name), fault_in_evaluation(model, name)};
+  for (auto* fault : {&model.faults.in_training, &model.faults.in_evaluation}) {
+    if (!fault->empty()) *fault += advice_on_unchecked;
+  }
   const auto changed = buffers_always_changed(program);
   for (std::size_t i = 1; i < model.modules.size(); ++i) {
     const auto is_own = [&](const std::string& buffer) {
@@ -72,20 +77,19 @@ inline void set_warnings(ExportedModel& model, const std::string& name) {
   }
 }
 
-/// Warns once where a submodule's own mode has no effect. `training` is the whole model's.
-inline void check_submodules(ExportedModel& model, bool training) {
-  if (model.warned_of_submodule.test()) return;
-  const auto warn = [&](std::size_t module, bool mode) {
-    if (model.modules[module]->is_training() != mode || model.warned_of_submodule.test_and_set())
-      return;
-    TORCH_WARN("Exported: ", model.program.modules[module], " is in ", mode ? "training" : "eval",
-               " mode, but its graph runs it as in the other. Export the model with its submodules "
-               "in the modes that they are to have");
+/// Fails where a submodule's own mode has no effect. `training` is the whole model's.
+inline void check_submodules(const ExportedModel& model, bool training) {
+  const auto refuse = [&](std::size_t module, bool mode) {
+    require(model.modules[module]->is_training() != mode,
+            "Exported: ", model.program.modules[module], " is in ", mode ? "training" : "eval",
+            " mode, but its graph runs it as in the other. Export the model with its submodules "
+            "in the modes that they are to have",
+            advice_on_unchecked);
   };
   if (training) {
-    for (const auto& [module, mode] : model.unfollowed) warn(module, mode);
+    for (const auto& [module, mode] : model.unfollowed) refuse(module, mode);
   } else if (model.for_evaluation) {
-    for (std::size_t i = 1; i < model.modules.size(); ++i) warn(i, true);
+    for (std::size_t i = 1; i < model.modules.size(); ++i) refuse(i, true);
   }
 }
 
