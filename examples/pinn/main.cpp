@@ -45,7 +45,7 @@ int main(int argc, char** argv) {
 
     // L-BFGS needs the same loss each time, so all points are one batch, and an epoch is one
     // update.
-    if (history.stopped_by().empty()) {
+    if (history.stopped_by().empty() && opt.updates() < job.updates.value_or(INT64_MAX)) {
       opt = rt.optimizer<torch::optim::LBFGS>("lbfgs", net,
                                               torch::optim::LBFGSOptions(1)
                                                   .line_search_fn("strong_wolfe")

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,10 +32,10 @@ struct CheckpointingOptions {
   std::string best{};
   /// Which way that metric should go.
   Goal goal = Goal::automatic;
-  /// In a program with several fits, the last checkpoint of so many earlier ones stays too. When
-  /// the program runs again, its code between those fits then sees the weights that it saw the
-  /// first time.
-  std::int64_t keep_fits = 4;
+  /// In a program with several fits, the last checkpoint of so many earlier ones stays too; by
+  /// default of all. When the program runs again, the fits before those return without their
+  /// weights.
+  std::int64_t keep_fits = std::numeric_limits<std::int64_t>::max();
   /// Training waits only for a copy to the host, and goes on while that is written. A write that
   /// fails throws at the next save, or at the end of `fit`, which waits for the last one.
   bool background = false;
@@ -82,7 +83,7 @@ class Checkpointing : public MetricWatcher {
 
   /// A best value whose checkpoint is still to be written.
   struct Best {
-    /// Those that were validated. `WeightAverage` puts others in the models afterwards.
+    /// Those that earned it. `WeightAverage` or the program may change the models before the save.
     State weights;
     bool provisional;
   };
@@ -96,9 +97,9 @@ class Checkpointing : public MetricWatcher {
   }
 
   void ask_to_save_best(Run& run, bool provisional) {
-    const bool validated = !options_.best.starts_with("train/") && run.runtime().rank() == 0;
-    new_best_ = {validated ? detail::snapshot_sharing_unchanged(run.runtime()) : State(),
-                 provisional};
+    new_best_ = {
+        run.runtime().rank() == 0 ? detail::snapshot_sharing_unchanged(run.runtime()) : State(),
+        provisional};
     run.save();
   }
 
@@ -126,7 +127,8 @@ TORCHLOOP_INLINE void Checkpointing::on_setup(Run& run) {
                     " already holds checkpoints; set .resume = true to go on from them, or choose "
                     "another folder");
   });
-  if (run.resume(options_.directory)) saved_at_ = moment_of(run);
+  const bool keeps_all = options_.keep_fits == CheckpointingOptions().keep_fits;
+  if (run.resume(options_.directory, {.skip_lost_fits = !keeps_all})) saved_at_ = moment_of(run);
   started_ = true;
   new_best_.reset();
 }

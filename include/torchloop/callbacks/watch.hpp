@@ -17,6 +17,7 @@ namespace torchloop { inline namespace v1 {
 class MetricWatcher : public Callback {
  public:
   void on_fit_begin(Run& run) override;
+  void on_batch_end(Run& run) override;
   void on_validation_end(Run& run) override;
   void on_evaluation_end(Run& run) override;
   void on_record(Run& run) override;
@@ -36,7 +37,7 @@ class MetricWatcher : public Callback {
   virtual void on_provisional_value(Run&, bool /*improved*/) {}
 
   /// The best value so far; NaN before the first. The watch starts afresh when the metric, its goal
-  /// or the validation data changes.
+  /// or its data changes.
   double best_value() const { return best_; }
   /// The values in a row that were no better than the best.
   std::int64_t waited() const { return waited_; }
@@ -55,8 +56,11 @@ class MetricWatcher : public Callback {
   /// Judges the metric's value of this moment, unless that was done. Returns whether there is one.
   bool look(Run& run, std::size_t first_record = 0);
   void report_missing(const Run& run);
-  /// Not before there is a value, since a metric tells its goal when a step reports it.
   void find_direction(const Run& run);
+  /// A metric may tell its goal only when a step first reports it.
+  void find_direction_if_known(const Run& run) {
+    if (!direction_is_found_ && !metric_.empty() && !run.awaits_goal(metric_)) find_direction(run);
+  }
 
   std::string owner_, metric_;
   double min_delta_;
@@ -75,7 +79,8 @@ class MetricWatcher : public Callback {
   /// Whether the last validation has given no value so far. A callback may still record one.
   bool awaited_ = false;
   std::size_t records_before_fit_ = 0;
-  bool warned_ = false;
+  bool is_first_batch_ = false;
+  bool has_had_value_ = false;
 };
 
 }}  // namespace torchloop::v1
@@ -99,8 +104,13 @@ TORCHLOOP_INLINE void MetricWatcher::on_fit_begin(Run& run) {
   had_validation_ = had_validation_ || run.validates();
   awaited_ = false;
   records_before_fit_ = run.history().records().size();
-  if (metric_.starts_with("valid/") && run.validation_changed()) restart_watching();
-  if (idle(run) && had_validation_) report_missing(run);
+  if (run.data_changed(metric_)) restart_watching();
+  is_first_batch_ = true;
+  if (!idle(run)) find_direction_if_known(run);
+}
+
+TORCHLOOP_INLINE void MetricWatcher::on_batch_end(Run& run) {
+  if (std::exchange(is_first_batch_, false) && !idle(run)) find_direction_if_known(run);
 }
 
 TORCHLOOP_INLINE void MetricWatcher::on_validation_end(Run& run) {
@@ -197,25 +207,19 @@ TORCHLOOP_INLINE bool MetricWatcher::look(Run& run, std::size_t first_record) {
 
 TORCHLOOP_INLINE void MetricWatcher::find_direction(const Run& run) {
   const auto goal = goal_ == Goal::automatic ? run.goal_of(metric_) : goal_;
-  if (goal == Goal::automatic && run.runtime().rank() == 0) {
-    TORCH_WARN(owner_, ": the name \"", metric_,
-               "\" does not say which way is better, so it is minimized. Set .goal to "
-               "tl::Goal::minimize or tl::Goal::maximize");
-  }
+  detail::require(
+      goal != Goal::automatic, owner_, ": the name \"", metric_,
+      "\" does not say which way is better. Set .goal to tl::Goal::minimize or tl::Goal::maximize");
   if (maximize_ != (goal == Goal::maximize)) restart_watching();
   maximize_ = goal == Goal::maximize;
   direction_is_found_ = true;
 }
 
 TORCHLOOP_INLINE void MetricWatcher::report_missing(const Run& run) {
-  if (metric_.empty() || warned_) return;
   // A name that has never had a value is a failure, unless all that it had were provisional.
-  if (!idle(run) || !had_validation_) run.history().last(metric_);
-  warned_ = true;
-  if (run.runtime().rank() == 0) {
-    TORCH_WARN(owner_, ": there is no new \"", metric_,
-               "\" to watch, so it does nothing until there is");
-  }
+  if (!metric_.empty() && !has_had_value_ && (!idle(run) || !had_validation_))
+    run.history().last(metric_);
+  has_had_value_ = true;
 }
 
 }}  // namespace torchloop::v1

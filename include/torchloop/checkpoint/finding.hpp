@@ -72,12 +72,15 @@ inline std::optional<State> read_newest(const std::filesystem::path& place,
   }
   require(causes.empty() || snapshot, "Checkpointing: every checkpoint in ", place.string(),
           " is damaged:\n  ", c10::Join("\n  ", causes));
+  require(!snapshot || !lacks_history(*snapshot), "Checkpointing: the newest checkpoints in ",
+          place.string(),
+          " are gone or damaged, and those of the earlier fits do not hold the run's history. "
+          "Start a new run from the weights of one, with load_weights");
   collectives.on_rank_zero([&] {
-    if (const auto stray = snapshot ? "" : CheckpointFolder(place).stray_checkpoint();
-        !stray.empty()) {
-      TORCH_WARN("resume: training starts afresh, since ", stray, " in ", place.string(),
-                 " is not named checkpoint-NUMBER.safetensors");
-    }
+    const auto stray = snapshot ? "" : CheckpointFolder(place).stray_checkpoint();
+    require(stray.empty(), "resume: training would start afresh, though ", place.string(),
+            " holds the checkpoint ", stray,
+            ". Name it checkpoint-NUMBER.safetensors to go on from it, or move it away");
     for (std::size_t i = 0; i < causes.size(); ++i) {
       TORCH_WARN(causes[i], "; resuming from ", all[causes.size()].path.filename().string());
       // Otherwise pruning would count it, and remove a whole one in its place.
@@ -92,9 +95,7 @@ inline std::optional<State> read_last_of_fit(const std::filesystem::path& place,
                                              const Collectives& collectives) {
   const auto path = chosen_path(collectives, [&]() -> std::filesystem::path {
     if (!std::filesystem::is_directory(place)) return {};
-    const auto all = CheckpointFolder(place).checkpoints();
-    const auto found = std::ranges::find(all, fit, &CheckpointFolder::Entry::fit);
-    return found == all.end() ? "" : found->path;
+    return CheckpointFolder(place).end_of(fit);
   });
   if (path.empty()) return std::nullopt;
   try {
@@ -118,11 +119,14 @@ inline std::filesystem::path as_it_was_then(const std::filesystem::path& path,
   const auto fits = std::ssize(found->second.ended);
   auto best =
       CheckpointFolder(path.parent_path().empty() ? "." : path.parent_path()).best_after(fits);
-  if (std::filesystem::exists(best) && fit_of_checkpoint(best) >= fits) {
-    TORCH_WARN("load: ", path.string(),
-               " was written by a fit that comes later in this program, and what it held at this "
-               "point is gone");
-  }
+  const auto& journal = found->second;
+  const bool may_be_gone =
+      journal.skips_lost_fits || (fits > 0 && journal.ended.back().was_saved == 0);
+  require(may_be_gone || !std::filesystem::exists(best) || fit_of_checkpoint(best) < fits,
+          "load: ", path.string(),
+          " was written by a fit that comes later in this program, and what it held at this point "
+          "is gone. "
+          "If the program can do without it, give Checkpointing a .keep_fits");
   return best;
 }
 

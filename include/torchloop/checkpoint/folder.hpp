@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <torchloop/checkpoint/earlier_history.hpp>
 #include <torchloop/checkpoint/parts.hpp>
 #include <torchloop/checkpoint/stop_notes.hpp>
 #include <tuple>
@@ -61,7 +62,8 @@ class CheckpointFolder {
     };
     for (const auto& name : names()) {
       if (const auto updates = number_in(name, regular_prefix)) add(name, *updates);
-      else if (number_in(name, end_prefix)) add(name, last);
+      else if (const auto number = number_in(name, end_prefix))
+        found.push_back({*number - 1, last, path_ / name});
     }
     if (found.empty() && std::filesystem::exists(path_ / best_name)) add(best_name, 0);
     std::ranges::sort(found, std::greater(), [](const Entry& entry) {
@@ -90,13 +92,31 @@ class CheckpointFolder {
              std::int64_t earlier_fits) const {
     StopNotes(path_).remove(StopNotes::final);
     std::set<std::int64_t> fits{fit_of_checkpoint(written).value_or(last), last};
+    std::vector<std::int64_t> ends;
     for (const auto& entry : checkpoints()) {
       const bool is_kept_end = fits.insert(entry.fit).second && --earlier_fits >= 0;
       if ((entry.updates != last && --newest >= 0) || entry.path == written) continue;
-      if (is_kept_end) keep_as_end(entry);
-      else std::filesystem::remove(entry.path);
+      if (is_kept_end) ends.push_back(entry.fit + 1);
+      if (!is_kept_end) std::filesystem::remove(entry.path);
+      else if (entry.updates != last) keep_as_end(entry);
     }
+    store_history_once(ends);
     remove_unused_parts();
+  }
+
+  /// The last checkpoint of a fit, or nothing.
+  std::filesystem::path end_of(std::int64_t fit) const {
+    if (auto kept = numbered(end_prefix, fit + 1); std::filesystem::exists(kept)) return kept;
+    const auto all = checkpoints();
+    const auto found = std::ranges::find(all, fit, &Entry::fit);
+    return found == all.end() ? "" : found->path;
+  }
+
+  /// The fits that the newest fit-N.safetensors lists. It always has its history.
+  std::vector<FitEntry> fits_in_newest_end() const {
+    const auto all = checkpoints();
+    const auto found = std::ranges::find(all, last, &Entry::updates);
+    return found == all.end() ? std::vector<FitEntry>() : fits_in(found->path);
   }
 
   /// Before the best one changes, when so many `fits` have ended: keeps the one that they left.
@@ -104,10 +124,12 @@ class CheckpointFolder {
     const auto best = path_ / best_name;
     if (earlier_fits == 0 || !std::filesystem::exists(best) || fit_of_checkpoint(best) >= fits)
       return;
-    // It may be there already, and without links a rerun gets a warning.
-    std::error_code ignored;
-    std::filesystem::create_hard_link(best, path_ / text_of(earlier_best_prefix, fits, suffix),
-                                      ignored);
+    const auto kept = numbered(earlier_best_prefix, fits);
+    if (std::filesystem::exists(kept)) return;
+    std::error_code no_links;
+    std::filesystem::create_hard_link(best, kept, no_links);
+    if (no_links) std::filesystem::copy_file(best, kept);
+    if (earlier_fits >= fits) return;
     for (const auto& name : names()) {
       if (number_in(name, earlier_best_prefix).value_or(last) <= fits - earlier_fits)
         std::filesystem::remove(path_ / name);
@@ -116,22 +138,24 @@ class CheckpointFolder {
 
   /// The file that has what was the best one when so many `fits` had ended.
   std::filesystem::path best_after(std::int64_t fits) const {
+    if (auto kept = numbered(earlier_best_prefix, fits); std::filesystem::exists(kept)) return kept;
     auto first = last;
     for (const auto& name : names()) {
       if (const auto number = number_in(name, earlier_best_prefix); number >= fits)
         first = std::min(first, number.value_or(last));
     }
-    return first == last ? path_ / best_name : path_ / text_of(earlier_best_prefix, first, suffix);
+    return first == last ? path_ / best_name : numbered(earlier_best_prefix, first);
   }
 
   bool has_provisional_best() const { return std::filesystem::exists(path_ / aside_name); }
 
-  /// A checkpoint that is not found by its name, or nothing.
+  /// A run's checkpoint that is not found by its name, or nothing. One of a plain `Runtime::save`
+  /// belongs to no fit, and may be what the program starts from.
   std::string stray_checkpoint() const {
     for (const auto& name : names()) {
-      if (name.ends_with(suffix) && std::filesystem::is_regular_file(path_ / name) &&
-          fit_of_checkpoint(path_ / name))
-        return name;
+      if (!name.ends_with(suffix) || !std::filesystem::is_regular_file(path_ / name)) continue;
+      const auto fit = metadata_at_start(path_ / name, "fit");
+      if (fit && (!fit->empty() || name.starts_with("checkpoint"))) return name;
     }
     return {};
   }
@@ -167,6 +191,32 @@ class CheckpointFolder {
     return error == std::errc() && end == suffix ? std::optional(number) : std::nullopt;
   }
 
+  std::filesystem::path numbered(std::string_view prefix, std::int64_t number) const {
+    return path_ / text_of(prefix, number, suffix);
+  }
+
+  static std::vector<FitEntry> fits_in(const std::filesystem::path& file) {
+    const auto snapshot = read_checkpoint_file(open_bytes(file), /*verifies=*/true);
+    return snapshot.contains("fits") ? loaded_fits(snapshot) : std::vector<FitEntry>();
+  }
+
+  /// `ends` are the N of each fit-N.safetensors, newest first. That one stays whole.
+  void store_history_once(const std::vector<std::int64_t>& ends) const try {
+    for (std::size_t i = 1; i < ends.size() && is_much_history(numbered(end_prefix, ends[i]));
+         ++i) {
+      const auto entries = fits_in(numbered(end_prefix, ends.front()));
+      for (const auto& file :
+           {numbered(earlier_best_prefix, ends[i]), numbered(end_prefix, ends[i])}) {
+        if (std::filesystem::exists(file) && is_much_history(file))
+          leave_history_out(file, entries);
+      }
+      if (is_much_history(numbered(end_prefix, ends[i])))
+        return;  // nor will the older ones give it up
+    }
+  } catch (const Damaged&) {
+    return;  // a run that needs the file reports it
+  }
+
   void remove_unused_parts() const {
     PartsFolder::remove_unused(path_, [](const std::string& name) {
       return name == best_name || number_in(name, regular_prefix);
@@ -174,8 +224,7 @@ class CheckpointFolder {
   }
 
   void keep_as_end(const Entry& entry) const {
-    std::filesystem::rename(entry.path,
-                            path_ / text_of(end_prefix, std::to_string(entry.fit + 1), suffix));
+    std::filesystem::rename(entry.path, numbered(end_prefix, entry.fit + 1));
   }
 
   std::vector<std::string> names() const {

@@ -6,9 +6,15 @@
 #include <string>
 #include <torchloop/checkpoint/fit_journal.hpp>
 #include <torchloop/checkpoint/set_aside.hpp>
+#include <torchloop/checkpoint/stop_notes.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Whether a fit ended for a reason that has nothing to do with its training: the job is to end.
+inline bool ends_the_job(const std::string& reason) {
+  return reason == "StopOnSignal" || reason == "TimeLimit";
+}
 
 /// A fit that a callback interrupted. Until it is called again, other fits do not start.
 struct Interruption {
@@ -26,6 +32,8 @@ struct Phases {
   std::map<std::filesystem::path, FitJournal> journals;
   /// The journal whose last fit was stopped by a callback, until the next fit that resumes begins.
   const FitJournal* stopped_last = nullptr;
+  /// For the same time, on rank 0.
+  std::shared_ptr<PendingStop> pending_stop;
   std::vector<Interruption> interruptions;
   WeightsSetAside set_aside;
   /// During `on_save`: what a checkpoint is to say about the fits.

@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdio>
 #include <future>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <torchloop/checkpoint/parts.hpp>
@@ -37,6 +39,38 @@ struct CheckpointWrite {
   State shard{}, whole{};
   std::optional<PartsFolder> parts{};
   std::function<void()> before{}, after{};
+};
+
+/// The failure of a background save that no call was left to throw. The next `Runtime` throws it,
+/// and if there is none, the process ends with it.
+class LostSave {
+ public:
+  static void keep(const std::string& cause) { swap(cause); }
+  static void throw_if_any() {
+    const auto cause = swap({});
+    require(cause.empty(), introduction, cause);
+  }
+
+ private:
+  static constexpr const char* introduction =
+      "save: a checkpoint was not written in the background, and its runtime ended without "
+      "wait_for_saves: ";
+
+  static void end_with(const std::string& cause) {
+    if (cause.empty()) return;
+    static_cast<void>(std::fprintf(stderr, "%s%s\n", introduction, cause.c_str()));
+    static_cast<void>(std::fflush(nullptr));
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  static std::string swap(std::string cause) {
+    // Never freed: a runtime with static storage may end after any other object.
+    static auto* const mutex = new std::mutex;
+    static auto* const kept = new std::string;
+    const std::scoped_lock lock(*mutex);
+    if (!cause.empty()) static_cast<void>(std::atexit([] { end_with(*kept); }));
+    return std::exchange(*kept, std::move(cause));
+  }
 };
 
 /// Writes a runtime's checkpoints, one after the other, now or in the background.
@@ -91,13 +125,15 @@ class CheckpointWriter {
     collectives_.on_rank_zero([&] { last_.get(); });
   }
 
-  /// For when the other processes may be gone. A failure becomes a warning.
+  /// For when the other processes may be gone. A failure becomes a `LostSave`, unless an exception
+  /// is on its way already.
   void wait_alone() noexcept {
     paths_.clear();
     word_ = Word::unknown;
     try {
       if (last_.valid()) last_.get();
     } catch (const std::exception& error) {
+      if (std::uncaught_exceptions() == 0) return LostSave::keep(error.what());
       TORCH_WARN("save: a checkpoint was not written: ", error.what());
     }
   }

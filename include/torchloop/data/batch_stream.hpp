@@ -80,6 +80,10 @@ class BatchStream {
   virtual void load(const State&) {}
 
   virtual DataIdentity identity() const = 0;
+  /// A checksum of some of its samples, or nothing where they cannot be read without a trace.
+  virtual std::string content() const { return {}; }
+  /// What two passes would take samples from each other through, if there is such a thing.
+  virtual const void* used_up_by_reading() const { return nullptr; }
   /// The batches in an epoch, where that is known.
   virtual std::optional<std::int64_t> size() const { return std::nullopt; }
   /// Whether the processes split each batch. Otherwise each has batches of its own.

@@ -136,6 +136,34 @@ class LoaderStream final : public BatchStream {
     }
   }
 
+  std::string content() const override {
+    const auto samples = loader_->samples();
+    if constexpr (is_instance<S, TensorSource>) {
+      auto state = Access::state(*loader_->source);
+      auto all = slots_of(state.data);
+      all.push_back(state.rows);
+      return content_of(all);
+    } else if constexpr (is_instance<S, ReplayBuffer>) {
+      return {};
+    } else {
+      const auto random = random_state(torch::kCPU);
+      std::vector<torch::Tensor> some;
+      try {
+        const SampleRows<S> read{loader_->source, {}};
+        for (std::int64_t i = 0; i < samples; i += samples / 8 + 1) {
+          auto batch = read(i, 1);
+          std::ranges::move(slots_of(batch), std::back_inserter(some));
+        }
+      } catch (const std::exception&) {
+        some.clear();  // it reaches the caller in its batch's place
+      }
+      if (random.get("cpu").equal(random_state(torch::kCPU).get("cpu")))
+        return some.empty() ? "" : text_of(samples, ' ', content_of(some));
+      set_random_state(torch::kCPU, random);  // the source draws from LibTorch's own generator
+      return {};
+    }
+  }
+
   bool sharded() const override { return loader_->options.shard; }
   std::string description() const override {
     return describe_loader(loader_->samples(), loader_->options);

@@ -75,6 +75,24 @@ class RangeStream final : public BatchStream {
     }
   }
 
+  std::string content() const override {
+    if constexpr (std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range>) {
+      std::vector<torch::Tensor> some;
+      const auto size = std::ranges::ssize(range_);
+      for (std::ptrdiff_t i = 0; i < size; i += std::max<std::ptrdiff_t>((size - 1) / 2, 1)) {
+        BatchOf<Range> batch = std::ranges::data(range_)[i];
+        std::ranges::move(slots_of(batch), std::back_inserter(some));
+      }
+      return text_of(size, ' ', content_of(some));
+    } else {
+      return {};
+    }
+  }
+
+  const void* used_up_by_reading() const override {
+    return std::ranges::forward_range<Range> ? nullptr : &range_;
+  }
+
  private:
   using Iterator = decltype(std::begin(std::declval<Range&>()));
 

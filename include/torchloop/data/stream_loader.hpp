@@ -108,11 +108,28 @@ class SourceFeed final : public Feed {
     generator_.set_state(state.get("generator"));
   }
 
+  /// A checksum of the source's state, where it shows that.
+  std::string content() const {
+    if constexpr (!saves_itself && !is_stateless) return {};
+    State state;
+    if constexpr (saves_itself) source_->save(state);
+    std::vector<torch::Tensor> tensors;
+    for (const auto& entry : state.tensors()) tensors.push_back(entry.second);
+    return content_of(tensors);
+  }
+
+  const void* used_up_by_reading() const {
+    return is_stateless ? static_cast<const void*>(this) : source_.get();
+  }
+
   StreamOptions options;
   LoaderCursor cursor;
   std::optional<Batch> last;
 
  private:
+  static constexpr bool is_stateless =
+      std::is_empty_v<S> ||
+      requires(const S& source, torch::Generator& generator) { source.next(generator); };
   static constexpr bool saves_itself = requires(S& source, State& state) {
     source.save(state);
     source.load(std::as_const(state));
@@ -178,7 +195,11 @@ class FeedStream final : public BatchStream {
                                             : std::nullopt;
   }
 
-  DataIdentity identity() const override { return {typeid(S).name(), feed_}; }
+  DataIdentity identity() const override {
+    return {.summary = typeid(S).name(), .source = feed_, .is_live = true};
+  }
+  std::string content() const override { return feed_->content(); }
+  const void* used_up_by_reading() const override { return feed_->used_up_by_reading(); }
   LoaderCursor* cursor() override { return &feed_->cursor; }
   std::shared_ptr<Feed> feed() const override { return feed_; }
 

@@ -48,9 +48,11 @@ inline std::string checksum_digits(std::uint32_t crc) {
                     {"torchloop", std::string(checkpoint_version)}};
   if (snapshot.contains("fits")) {
     metadata["fit"] = std::to_string(snapshot.get("fits/trainer").numel() - 1);
+  } else if (snapshot.contains("fit")) {
+    metadata["fit"] = std::to_string(snapshot.get<std::int64_t>("fit"));
   }
   std::vector<std::string> needs;
-  for (const auto* need : {"omitted", "parts"}) {
+  for (const auto* need : {"history_left_out", "omitted", "parts"}) {
     if (snapshot.contains(need)) needs.emplace_back(need);
   }
   if (!needs.empty()) metadata["needs"] = c10::Join(",", needs);
@@ -170,7 +172,8 @@ inline State read_checkpoint_file(const Bytes& bytes, bool verifies) {
   // A checkpoint that is not whole in this one file says what its reader must know.
   std::istringstream needs(file.metadata["needs"]);
   for (std::string need; std::getline(needs, need, ',');) {
-    require(need == "omitted" || need == "parts", "checkpoint: ", bytes.name, " needs \"", need,
+    require(need == "history_left_out" || need == "omitted" || need == "parts",
+            "checkpoint: ", bytes.name, " needs \"", need,
             "\", which this torchloop cannot read; use a newer torchloop");
   }
   return written_as == "1" ? without_digit_groups(state) : state;

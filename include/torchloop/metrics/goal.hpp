@@ -12,7 +12,8 @@ namespace torchloop { inline namespace v1 {
 
 /// Which way a watched metric should go.
 enum class Goal : std::uint8_t {
-  /// As the metric or its name says: "auc" goes up, "loss" down, and others down with a warning.
+  /// As the metric or its name says: "auc" goes up, and "loss" down. Where neither says, it is a
+  /// failure.
   automatic,
   minimize,
   maximize
@@ -59,36 +60,24 @@ inline std::vector<std::string> words_of(std::string_view name) {
 
 TORCHLOOP_INLINE Goal goal_by_name(std::string_view name) {
   using List = std::initializer_list<std::string_view>;
-  const auto words = words_of(name);
-  const auto has = [&](List list, const auto& matches) {
+  const auto words = words_of(name.substr(name.find('/') + 1));  // a set's name says nothing
+  // A word may have a number after it, as in "acc5" or "map50".
+  const auto has = [&](List list) {
     return std::ranges::any_of(words, [&](std::string_view word) {
-      return std::ranges::any_of(list,
-                                 [&](std::string_view known) { return matches(word, known); });
+      return std::ranges::count(list, word) +
+                 std::ranges::count(list, word.substr(0, word.find_last_not_of("0123456789") + 1)) >
+             0;
     });
   };
-  const auto ends = [](std::string_view word, std::string_view known) {
-    return word.ends_with(known);
-  };
-  const auto inside = [](std::string_view word, std::string_view known) {
-    return word.find(known) != word.npos;
-  };
-  // With a number after it, as in "acc5" or "map50".
-  const auto whole = [](std::string_view word, std::string_view known) {
-    return word == known || word.substr(0, word.find_last_not_of("0123456789") + 1) == known;
-  };
-  if (has({"loss", "losses", "error", "errors"}, ends) || has({"err"}, whole))
-    return Goal::minimize;
-  if (maximized_in_format_1(name)) return Goal::maximize;
-  const bool up = has({"accuracy", "precision", "recall"}, inside) ||
-                  has({"acc",         "ap",          "auc",    "auprc",       "auroc",  "bleu",
-                       "correlation", "dice",        "f1",     "fbeta",       "iou",    "jaccard",
-                       "kappa",       "map",         "mcc",    "miou",        "mrr",    "ndcg",
-                       "psnr",        "r2",          "return", "returns",     "reward", "rewards",
-                       "rouge",       "sensitivity", "sharpe", "specificity", "ssim"},
-                      whole);
+  if (has({"err", "error", "errors", "logloss", "loss", "losses"})) return Goal::minimize;
+  const bool up =
+      has({"acc",         "accuracy", "ap",          "auc",     "auprc",  "auroc",     "bleu",
+           "correlation", "dice",     "f1",          "fbeta",   "iou",    "jaccard",   "kappa",
+           "map",         "mcc",      "miou",        "mrr",     "ndcg",   "precision", "psnr",
+           "r2",          "recall",   "return",      "returns", "reward", "rewards",   "rouge",
+           "sensitivity", "sharpe",   "specificity", "ssim"});
   const bool down = has({"bce", "cer", "cost", "divergence", "fid", "kl", "mae", "mape", "mse",
-                         "nll", "perplexity", "ppl", "regret", "rmse", "wer"},
-                        whole) ||
+                         "nll", "perplexity", "ppl", "regret", "rmse", "wer"}) ||
                     name.ends_with("cross_entropy");
   if (up == down) return Goal::automatic;
   return up ? Goal::maximize : Goal::minimize;

@@ -55,9 +55,13 @@ struct Records {
     const auto epochs = state.get<std::vector<std::int64_t>>("epoch");
     const auto updates = state.get<std::vector<std::int64_t>>("updates");
     const auto values = state.get<std::vector<double>>("value");
+    std::vector<std::string> names;
+    while (state.contains(text_of("name/", names.size())))
+      names.push_back(state.get<std::string>(text_of("name/", names.size())));
     Records records;
+    records.list.reserve(metrics.size());
     for (std::size_t i = 0; i < metrics.size(); ++i) {
-      records.list.push_back({state.get<std::string>(text_of("name/", metrics[i])), epochs.at(i),
+      records.list.push_back({names.at(static_cast<std::size_t>(metrics[i])), epochs.at(i),
                               updates.at(i), values.at(i)});
     }
     return records;

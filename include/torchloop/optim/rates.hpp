@@ -12,13 +12,26 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Sets each group's learning rate to its base rate times the schedule and the scale.
 struct Rates {
   void apply(torch::optim::Optimizer& optimizer, std::int64_t updates) {
-    const double factor = schedule ? schedule(updates) : 1;
+    const double factor = factor_at(updates);
     require_not_negative("schedule", "the factor", factor);
     notice_changes(optimizer);
     for (std::size_t i = 0; i < base.size(); ++i) {
       applied[i] = base[i] * scale * factor;
     }
     write_to(optimizer);
+  }
+
+  double factor_at(std::int64_t updates) const {
+    return schedule ? schedule(std::max<std::int64_t>(updates - origin, 0)) : 1;
+  }
+
+  /// Whether the schedule is 0 from here on, and not only still to begin. It is tried at each of
+  /// the next updates, and then at growing distances.
+  bool has_run_out(std::int64_t updates) const {
+    for (std::int64_t ahead = 0; ahead < std::int64_t{1} << 32; ahead += 1 + ahead / 1024) {
+      if (factor_at(updates + ahead) != 0) return false;
+    }
+    return true;
   }
 
   void write_to(torch::optim::Optimizer& optimizer) const {
@@ -46,12 +59,14 @@ struct Rates {
     state.set("base", base);
     state.set("applied", applied);
     state.set("scale", scale);
+    state.set("origin", schedule ? origin : -1);
     state.set("schedule_is_from_run", schedule_is_from_run);
     return state;
   }
 
-  /// The program's own rates hold, unless the saved run had changed them as it ran.
-  Rates loaded(const State& state) const {
+  /// The program's own rates hold, unless the saved run had changed them as it ran. `updates` are
+  /// those that the optimizer has taken before the load.
+  Rates loaded(const State& state, std::int64_t updates) const {
     auto result = *this;
     const auto saved_initial = state.get<std::vector<double>>("initial");
     const auto saved_base = state.get<std::vector<double>>("base");
@@ -69,10 +84,19 @@ struct Rates {
     result.schedule_is_from_run =
         state.contains("schedule_is_from_run") && state.get<bool>("schedule_is_from_run");
     result.scale = state.get<double>("scale");
+    // Before format 3, each schedule counted from the first update.
+    const auto saved_origin = state.contains("origin") ? state.get<std::int64_t>("origin") : 0;
+    if (saved_origin >= 0) result.origin = saved_origin;
+    result.keeps_origin =
+        saved_origin >= 0 && updates == 0 && (!schedule || result.schedule_is_from_run);
     return result;
   }
 
   Schedule schedule;
+  /// The update from which the schedule counts.
+  std::int64_t origin = 0;
+  /// While a run resumes: the next schedule is the one that it had, set again.
+  bool keeps_origin = false;
   /// Whether the schedule was set while a fit trained, and whether a resume has left it behind.
   bool schedule_is_from_run = false, schedule_is_lost = false;
   double scale = 1;

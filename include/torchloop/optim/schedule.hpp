@@ -9,7 +9,7 @@
 
 namespace torchloop { inline namespace v1 {
 
-/// Maps the number of updates taken so far to a factor on each group's learning rate.
+/// Maps the number of updates since it was set to a factor on each group's learning rate.
 using Schedule = std::function<double(std::int64_t)>;
 
 /// Options of `cosine` and `linear`.

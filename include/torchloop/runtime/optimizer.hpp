@@ -28,6 +28,13 @@ struct BackwardOptions {
   bool retain_graph = false;
 };
 
+/// Options of `Optimizer::schedule`.
+struct ScheduleOptions {
+  /// The count of `updates()` at which the schedule starts. By default that is now or, for a
+  /// schedule that a resumed run sets again, where it started the first time.
+  std::optional<std::int64_t> origin{};
+};
+
 /// A shared handle to an optimizer of a `Runtime`. Made by `Runtime::optimizer`.
 class Optimizer {
  public:
@@ -40,8 +47,8 @@ class Optimizer {
   /// as often as it needs.
   void step(const std::function<void()>& closure) const;
 
-  /// Multiplies each group's rate by `schedule(updates())`.
-  void schedule(Schedule schedule) const;
+  /// Multiplies each group's rate by `schedule(n)`, where n counts the updates from now on.
+  void schedule(Schedule schedule, const ScheduleOptions& options = {}) const;
   /// Multiplies all rates from now on, on top of the schedule. Checkpoints keep it.
   void scale_lr(double factor) const;
   /// The rate that the next update uses for a parameter group.
@@ -69,6 +76,9 @@ class Optimizer {
 
  private:
   friend detail::Access;
+  friend std::shared_ptr<detail::RuntimeState> runtime_of(const Optimizer& optimizer) {
+    return optimizer.runtime_.lock();
+  }
   Optimizer(std::shared_ptr<detail::Updater> state, std::weak_ptr<detail::RuntimeState> runtime)
       : state_(std::move(state)), runtime_(std::move(runtime)) {}
 
@@ -135,7 +145,12 @@ TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) cons
   detail::update_one(state_, step ? runtime->optimizers : detail::Updaters(), closure);
 }
 
-TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule) const {
+TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule, const ScheduleOptions& options) const {
+  detail::require(options.origin.value_or(0) >= 0, "schedule: origin must not be negative, got ",
+                  options.origin.value_or(0));
+  const bool is_set_again = std::exchange(state_->rates.keeps_origin, false);
+  state_->rates.origin =
+      options.origin.value_or(is_set_again ? state_->rates.origin : state_->updates);
   state_->rates.schedule = std::move(schedule);
   state_->rates.schedule_is_from_run = state_->replica->fits_training > 0;
   state_->rates.schedule_is_lost = false;

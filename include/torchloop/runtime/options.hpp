@@ -17,13 +17,17 @@ struct RuntimeOptions {
   DeviceRequest device = "auto";
   /// One that the device lacks is a failure.
   Precision precision = Precision::fp32;
-  /// Seeds LibTorch's generators. Without it they stay as they are.
+  /// Seeds LibTorch's generators. Without it they stay as they are. They are the whole process's,
+  /// so a seed is a failure while another thread has a runtime with one.
   std::optional<std::uint64_t> seed{};
   /// The processes that train together: `join()` or `alone()`.
   std::optional<Group> group{};
   /// Has each process keep and update only its share of every optimizer's state. Checkpoints then
   /// have a part for each process.
   bool shard_optimizers = false;
+  /// Has LibTorch use only deterministic kernels, in the whole process and from now on. CUDA needs
+  /// that to give the same bits in each run. It is slower, and an operation that has none throws.
+  bool deterministic = false;
 };
 
 /// Options of `Runtime::save`.

@@ -205,8 +205,13 @@ TORCHLOOP_INLINE void Runtime::load(const std::filesystem::path& path) const {
   state_->writer.wait();
   std::filesystem::path meant;
   collectives.on_all([&] { meant = detail::as_it_was_then(path, state_->phases); });
-  const auto snapshot =
+  auto snapshot =
       detail::read_checkpoint(meant, collectives, /*with_parts=*/!state_->optimizers.empty());
+  if (detail::lacks_history(snapshot) && !state_->optimizers.empty()) {
+    const detail::CheckpointFolder folder(std::filesystem::absolute(meant).parent_path());
+    collectives.on_all(
+        [&] { snapshot = detail::with_history(snapshot, folder.fits_in_newest_end()); });
+  }
   detail::restore_runtime(*state_, snapshot, detail::Take::what_it_has);
   const auto trained = state_->optimizers.empty() ? State() : snapshot.get<State>("trained");
   state_->phases.set_aside = {*state_->replica, trained};

@@ -34,6 +34,8 @@ struct RunningStep {
   bool is_compiled = false;
   /// Whether `micro_batch` has given it only a part of the batch.
   bool has_slice = false;
+  /// What the step leaves to be done once it has returned, and so outside any recording of it.
+  std::function<void()> afterwards{};
 };
 
 /// All that a `Runtime` and its copies share, and so all that goes into a checkpoint.
@@ -175,6 +177,8 @@ struct RuntimeState {
 
   std::shared_ptr<Replica> replica;
   std::string why_this_device;
+  std::optional<std::uint64_t> seed{};
+  std::shared_ptr<void> claim_on_generators{};
   std::vector<std::shared_ptr<Updater>> optimizers{};
   std::vector<Tracked> tracked{};
   std::vector<std::weak_ptr<Saveable>> trainers{};

@@ -46,6 +46,7 @@ inline State snapshot_of(RuntimeState& runtime) {
     }
   }
   auto snapshot = take_snapshot(parts, runtime.collectives());
+  if (runtime.seed) snapshot.set("seed", *runtime.seed);
   snapshot.set("changed",
                runtime.changes.saved(/*with_modes=*/runtime.phases.fits_to_save.has_value()));
   if (runtime.phases.fits_to_save) snapshot.set("fits", *runtime.phases.fits_to_save);

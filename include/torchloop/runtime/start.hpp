@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <memory>
+#include <mutex>
 #include <string>
 #include <torchloop/runtime/options.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
@@ -23,7 +24,27 @@ inline torch::Device own_device(const DeviceRequest& request, const Place& place
   return {device.type(), static_cast<c10::DeviceIndex>(place.local_rank)};
 }
 
+/// LibTorch's generators are the process's, so seeded runtimes in two threads would draw each
+/// other's numbers. The claim lasts as long as the result, and the thread, live.
+inline std::shared_ptr<void> claim_generators() {
+  using Thread = std::weak_ptr<bool>;
+  static std::mutex mutex;
+  static std::weak_ptr<Thread> latest;
+  static thread_local const auto this_thread = std::make_shared<bool>();
+  const std::scoped_lock lock(mutex);
+  auto claim = latest.lock();
+  if (!claim || claim->expired()) latest = claim = std::make_shared<Thread>(this_thread);
+  require(claim->lock() == this_thread,
+          "Runtime: another thread has a runtime with a .seed. LibTorch's generators belong to the "
+          "whole process, so neither run "
+          "would repeat. Run them one after the other or in processes of their own, or leave .seed "
+          "out");
+  return claim;
+}
+
 inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options) {
+  LostSave::throw_if_any();
+  auto claim = options.seed ? claim_generators() : nullptr;
   if (!options.group) {
     const auto launched = launched_place();
     require(launched.size <= 1 && launched.rank == 0, "Runtime: ", launched.launcher,
@@ -40,10 +61,17 @@ inline std::shared_ptr<RuntimeState> start_runtime(const RuntimeOptions& options
   const Collectives collectives(group.place,
                                 group.place.size > 1 ? group.connect(device) : nullptr);
   if (options.seed) at::manual_seed(*options.seed);
-  return std::make_shared<RuntimeState>(
+  if (options.deterministic) {
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setBenchmarkCuDNN(false);  // it chooses kernels by their times
+  }
+  auto runtime = std::make_shared<RuntimeState>(
       std::make_shared<Replica>(
           Replica{device, options.precision, collectives, options.shard_optimizers}),
       why_chosen(options.device, device));
+  runtime->seed = options.seed;
+  runtime->claim_on_generators = std::move(claim);
+  return runtime;
 }
 
 inline std::string describe(const RuntimeState& runtime) {

@@ -105,6 +105,8 @@ TORCHLOOP_INLINE LrRange find_lr(TrainerState& trainer, Updater& updater, BatchS
     if (feed) feed->load(feed_before);
     updater.rates.schedule = rates.schedule;
     restore_runtime(runtime, before, Take::everything);
+    updater.rates.origin = rates.origin;
+    updater.rates.keeps_origin = rates.keeps_origin;
     updater.rates.apply(*updater.optimizer, updater.updates);
   };
   LrRange range;

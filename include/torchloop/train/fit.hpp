@@ -8,19 +8,6 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-inline void check(const FitOptions& options, bool validates) {
-  require_positive("fit", "accumulate", options.accumulate);
-  for (const auto& [name, value] : {std::pair{"epochs", options.epochs.value_or(0)},
-                                    {"updates", options.updates.value_or(0)},
-                                    {"validate_every_updates", options.validate_every_updates},
-                                    {"validation_batches", options.validation_batches},
-                                    {"log_every_updates", options.log_every_updates}}) {
-    require(value >= 0, "fit: ", name, " must not be negative, got ", value);
-  }
-  require(validates || options.validate_every_updates == 0,
-          "fit: validate_every_updates needs validation data");
-}
-
 /// For a stream that the caller owns.
 inline ValidationSet plain_validation(BatchStream& data) {
   return {"valid/", {std::shared_ptr<void>(), &data}};
@@ -39,7 +26,7 @@ class Fit {
       : trainer_(std::move(trainer)),
         loop_(*trainer_),
         fit_(trainer_->fit),
-        given_(options),
+
         own_validation_(valid) {
     require(!trainer_->fitting, "fit: this trainer is already in fit, or between begin and end");
     auto sets = trainer_->validation_sets;
@@ -48,9 +35,11 @@ class Fit {
               "fit: it has validation data, but validate_on has taken the name \"valid\"");
       sets.insert(sets.begin(), plain_validation(*valid));
     }
-    check(options, !sets.empty());
+    given_ = checked(options, !sets.empty());
+    require_own_sources(train, sets, options);
     MicroBatcher micro_batcher(options.micro_batch);
-    if (const auto reason = held_back_by(*trainer_, train, options, valid != nullptr)) {
+    auto data = identity_with_content(train);
+    if (const auto reason = held_back_by(*trainer_, data, given_, valid != nullptr)) {
       trainer_->stopped_by() = *reason;
       return;
     }
@@ -58,17 +47,12 @@ class Fit {
     trainer_->runtime_state().callbacks_for_evaluation.clear();
     micro_batcher.found_limit = trainer_->micro_batcher.found_limit;
     trainer_->micro_batcher = micro_batcher;
-    // A fit that was stopped and interrupted at once is still stopped when it is called again.
-    const auto stop = fit_.interrupted ? fit_.requests.stop : "";
-    fit_ = {.options = options,
-            .train = &train,
-            .valid = std::move(sets),
-            .epoch_size = train.size(),
-            .call = {trainer_->number, options.epochs.value_or(-1), options.updates.value_or(-1)}};
-    fit_.requests.stop = stop;
-    if (!options.epochs && !options.updates) {
-      fit_.options.epochs = trainer_->counters.position.epoch + 1;
-    }
+    take_place_of_last_fit({.options = given_,
+                            .train = &train,
+                            .valid = std::move(sets),
+                            .epoch_size = train.size(),
+                            .call = call_of(*trainer_, given_),
+                            .data = std::move(data)});
     std::erase_if(trainer_->records(), [](const Record& record) { return record.provisional; });
     trainer_->stopped_by().clear();
     trainer_->runtime_state().feeds.add(train.feed());
@@ -95,56 +79,42 @@ class Fit {
     trainer_->runtime_state().writer.wait();
     if (!trainer_->resumed_from.empty()) trainer_->make_last_stop_final();
     trainer_->replica().keep_originals(/*with_buffers=*/true);
+    // Before a checkpoint takes effect, so that each run of the program sees it at the same moment.
+    for (const auto& [prefix, data] : fit_.valid)
+      validation_data_[prefix] = identity_with_content(*data);
     fit_.setting_up = true;
     trainer_->notify(&Callback::on_setup);
     fit_.setting_up = false;
     fit_.requests.stop = fit_.replayed.value_or(fit_.requests.stop);
-    if (is_past_limit() && !fit_.replayed) {
-      if (!fit_.restored && trainer_->collectives().rank() == 0) {
-        trainer_->replica().warnings.give(
-            "fit: it trains nothing, since the trainer is already past its limit. Limits are "
-            "totals, which count earlier fits and a loaded checkpoint's progress");
-      }
-      return;
-    }
-    const bool other_validation = compare_validation_data();
-    if (is_past_limit() || (fit_.replayed && fit_.journal->passed_over)) return;
-
+    if (!fit_.replayed) require_something_to_train(*trainer_);
+    if (fit_.continued) fit_.has_a_rate = true;
+    compare_watched_data();
+    if (is_past_limit(*trainer_) || (fit_.replayed && fit_.journal->passed_over))
+      return check_choices();
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
-    fit_.validation_changed = trainer_->collectives().any(other_validation) && !fit_.restored;
     const bool same_data = compare_training_data();
+    if (fit_.restored || fit_.is_unfinished) keep_origins(true);
     if (fit_.journal != nullptr) trainer_->runtime_state().changes.note_fit_start();
     trainer_->notify(&Callback::on_fit_begin);
     start_training();
     act_on_requests(*trainer_);
+    if (trainer_->finished() && !fit_.interrupted) check_choices();
     if (same_data && trainer_->counters.epoch_is_complete && !trainer_->stopped() &&
         !fit_.replayed) {
       loop_.end_epoch();
     }
   }
 
-  /// Between `begin` and `end`, for a caller that has the batches.
-  void step(AnyBatch batch) {
-    if (stage_ == Stage::held_back || fit_.replayed) return;
-    const auto& position = trainer_->counters.position;
-    if (position.batches == 0) trainer_->notify(&Callback::on_epoch_begin);
-    batch.info.last = position.batches + 1 == fit_.epoch_size;
-    loop_.train_batch(batch);
-    end_epoch_if_full();
-  }
-
-  void end_epoch_if_full() {
-    if (stage_ == Stage::training && !fit_.replayed && !trainer_->stopped() &&
-        trainer_->counters.position.batches >= fit_.epoch_size) {
-      loop_.end_epoch();
-    }
-  }
-
+  /// Whether it takes batches, also past its limit.
+  bool trains() const { return stage_ != Stage::held_back && !fit_.replayed; }
+  bool has_started() const { return stage_ == Stage::training; }
   bool finished() const { return stage_ != Stage::training || trainer_->finished(); }
 
-  History end() {
+  /// `is_saved` says that the last save has been made.
+  History end(bool is_saved = false) {
     if (stage_ == Stage::held_back || stage_ == Stage::ended) return trainer_->history;
+    fit_.defers_saves = false;
     loop_.flush();
     if (stage_ == Stage::set_up) {
       abort();
@@ -155,7 +125,7 @@ class Fit {
     trainer_->runtime_state().check_steps();
     // The save comes first, since a run that goes on must not see what follows.
     trainer_->remember_training_data();
-    fit_.requests.save = true;
+    if (!is_saved) fit_.requests.save = true;
     act_on_requests(*trainer_);
     record_provisionally();
     trainer_->runtime.wait_for_saves();
@@ -183,6 +153,27 @@ class Fit {
   /// A fit that has nothing to do stays at `set_up`, and so ends with `on_fit_abort`.
   enum class Stage : std::uint8_t { held_back, set_up, training, ended };
 
+  void take_place_of_last_fit(CurrentFit next) {
+    const auto last = std::exchange(fit_, std::move(next));
+    // A fit that was stopped and interrupted at once is still stopped when it is called again.
+    if (last.interrupted) fit_.requests.stop = last.requests.stop;
+    const bool is_same_call = last.train != nullptr && last.call == fit_.call &&
+                              !trainer_->collectives().any(fit_.data.differs_from(last.data));
+    fit_.is_unfinished = is_same_call && last.is_unfinished;
+    fit_.goes_on =
+        fit_.is_unfinished || (is_same_call && trainer_->stopped() && !fit_.call.is_relative());
+    if (!fit_.goes_on) return trainer_->count_limits_from_here();
+    fit_.options.epochs = last.options.epochs;
+    fit_.options.updates = last.options.updates;
+    fit_.has_a_rate = last.has_a_rate;
+  }
+
+  /// A callback that sets its schedule in `on_fit_begin` does so again when a fit resumes.
+  void keep_origins(bool keeps) const {
+    for (const auto& updater : trainer_->runtime_state().optimizers)
+      updater->rates.keeps_origin = keeps;
+  }
+
   void start_training() {
     // Again, since `on_fit_begin` may have set things as they were when the fit first began.
     auto& changes = trainer_->runtime_state().changes;
@@ -194,6 +185,8 @@ class Fit {
     for (const auto& updater : trainer_->runtime_state().optimizers) updater->coverage.look_again();
     fit_.updates = fit_.earlier_updates = trainer_->counters.updates;
     if (fit_.options.log_every_updates == 0) trainer_->counters.recent = {};
+    keep_origins(false);
+    fit_.is_unfinished = true;
     ++trainer_->replica().fits_training;
     stage_ = Stage::training;
   }
@@ -202,7 +195,8 @@ class Fit {
     if (stage_ == Stage::training) --trainer_->replica().fits_training;
     stage_ = Stage::ended;
     trainer_->timer.stop();
-    trainer_->fitting = fit_.setting_up = false;
+    trainer_->fitting = fit_.setting_up = fit_.defers_saves = false;
+    if (fit_.restored) keep_origins(false);
   }
 
   void abort() {
@@ -213,10 +207,15 @@ class Fit {
     trainer_->callbacks.undo(&Callback::on_fit_abort, *trainer_->run);
   }
 
-  bool is_past_limit() const {
-    const auto& counters = trainer_->counters;
-    return counters.epochs_begun() > fit_.options.epochs.value_or(counters.epochs_begun()) ||
-           counters.updates > fit_.options.updates.value_or(counters.updates);
+  /// With the size that a growing source has by now.
+  DataIdentity identity_now() const {
+    auto identity = fit_.train->identity();
+    identity.content = fit_.data.content;
+    return identity;
+  }
+
+  void check_choices() const {
+    if (fit_.restored && !fit_.replayed) require_same_choices(*trainer_);
   }
 
   /// Gives the history the means of an epoch that has not ended, and a validation of the last
@@ -245,9 +244,11 @@ class Fit {
     if (fit_.interrupted) {
       phases.interruptions.push_back(
           {fit_.requests.interrupt, describe_call(*trainer_, given_, own_validation_ != nullptr),
-           fit_.train->identity(), unfinished ? std::nullopt : std::optional(fit_.requests.stop)});
+           identity_now(), unfinished ? std::nullopt : std::optional(fit_.requests.stop)});
     }
     if (unfinished) return;
+    fit_.is_unfinished = trainer_->counts_are_loaded = false;
+    trainer_->has_ended_a_fit = true;
     const auto stopped_by = std::exchange(fit_.requests.stop, {});
     if (fit_.journal == nullptr) return;
     auto& journal = *fit_.journal;
@@ -258,24 +259,36 @@ class Fit {
     entry.stopped_by = stopped_by;
     entry.first_record = first;
     entry.records.assign(records.begin() + first, records.end());
-    journal.last_data = fit_.train->identity();
+    journal.last_data = identity_now();
+    for (const auto& choice : choices_in_call(*trainer_))
+      journal.earlier_calls = crc32c(choice.second, journal.earlier_calls);
     if (stopped_by.empty() || fit_.replayed) return;
     phases.stopped_last = &journal;
-    if (!fit_.interrupted) trainer_->note_pending_stop("");
+    if (fit_.interrupted) return;
+    if (ends_the_job(stopped_by)) trainer_->note_pending_stop("");
+    else if (trainer_->collectives().rank() == 0)
+      phases.pending_stop = PendingStop::in(journal.path);
   }
 
-  /// Returns whether it differs from the last fit's that had any.
-  bool compare_validation_data() {
-    if (own_validation_ == nullptr) return false;
-    const auto earlier = std::exchange(trainer_->validation_data, own_validation_->identity());
-    return trainer_->validation_data.differs_from(earlier);
+  void compare_watched_data() {
+    const auto& group = trainer_->collectives();
+    const bool resumes = fit_.restored || fit_.goes_on || !trainer_->has_ended_a_fit;
+    auto& watched = trainer_->watched_data;
+    // Training may have changed its own data, as it does a stream's.
+    const auto training = fit_.data.is_live ? DataIdentity() : fit_.data;
+    if (group.any(watched.replace("train/", group.size(), training, resumes) && !resumes))
+      fit_.changed_data.insert("train/");
+    for (const auto& [prefix, data] : fit_.valid) {
+      if (group.any(watched.replace(prefix, group.size(), validation_data_.at(prefix), resumes)))
+        fit_.changed_data.insert(prefix);
+    }
   }
 
   /// A position inside an epoch of other data means nothing in this fit's, which then starts with a
   /// whole epoch. Returns whether the position is one in this fit's data.
   bool compare_training_data() {
     if (trainer_->counters.position.batches > 0 && !(fit_.restored && fit_.continued) &&
-        trainer_->collectives().any(fit_.train->identity().differs_from(trainer_->training_data))) {
+        trainer_->collectives().any(fit_.data.differs_from(trainer_->training_data))) {
       if (trainer_->finished()) return false;
       loop_.start_epoch_afresh();
     }
@@ -306,27 +319,8 @@ class Fit {
   CurrentFit& fit_;
   FitOptions given_;
   BatchStream* own_validation_;
+  std::map<std::string, DataIdentity> validation_data_;
   Stage stage_ = Stage::held_back;
-};
-
-/// A fit whose batches the caller hands in, `epoch_steps` to an epoch.
-class DrivenFit final : private BatchStream {
- public:
-  DrivenFit(std::shared_ptr<TrainerState> trainer, std::int64_t epoch_steps,
-            const FitOptions& options)
-      : epoch_steps_(epoch_steps), fit_(std::move(trainer), *this, nullptr, options) {}
-
-  Fit& fit() { return fit_; }
-
- private:
-  bool open(const Position&, Shard, torch::Device) override { return true; }
-  std::optional<AnyBatch> next() override { return std::nullopt; }
-  void close() noexcept override {}
-  DataIdentity identity() const override { return {"steps"}; }
-  std::optional<std::int64_t> size() const override { return epoch_steps_; }
-
-  std::int64_t epoch_steps_;
-  Fit fit_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <torchloop/runtime/device_batches.hpp>
+#include <torchloop/train/limits.hpp>
 #include <torchloop/train/recording.hpp>
 #include <torchloop/train/requests.hpp>
 
@@ -56,9 +57,12 @@ class Loop {
 
   void train_batch(const AnyBatch& batch) {
     const bool update_is_due = ++fit_.accumulated == fit_.options.accumulate || batch.info.last;
-    const bool updated = step_and_update(trainer_.micro_batcher, batch, in_fit(), update_is_due);
+    const bool updated =
+        fit_.has_a_rate ? step_and_update(trainer_.micro_batcher, batch, in_fit(), update_is_due)
+                        : first_step_and_update(batch, update_is_due);
     count(batch);
     ++counters_.position.batches;
+    trainer_.resumed_without_fits = false;
     counters_.position.samples += batch.info.group_samples;
     counters_.epoch_is_complete = batch.info.last;
     counters_.stream = fit_.train->save();
@@ -173,6 +177,25 @@ class Loop {
  private:
   static constexpr std::string_view training_prefix = "train/";
 
+  /// Until a fit's first update, which shows the optimizers that it uses.
+  bool first_step_and_update(const AnyBatch& batch, bool update_is_due) {
+    const auto& runtime = trainer_.runtime_state();
+    require_a_rate(runtime.optimizers);
+    const auto before = runtime.update_counts();
+    Updaters unspent;
+    std::ranges::copy_if(runtime.optimizers, std::back_inserter(unspent), [](const auto& updater) {
+      return updater->rates.factor_at(updater->updates) != 0;
+    });
+    if (!step_and_update(trainer_.micro_batcher, batch, in_fit(), update_is_due)) return false;
+    Updaters used;
+    for (std::size_t i = 0; i < before.size(); ++i) {
+      if (runtime.optimizers[i]->updates > before[i]) used.push_back(runtime.optimizers[i]);
+    }
+    if (std::ranges::find_first_of(used, unspent) == used.end()) require_a_rate(used);
+
+    return fit_.has_a_rate = true;
+  }
+
   void evaluate_on(BatchStream& data, MicroBatcher& micro_batcher, const StepState& state,
                    std::int64_t most_batches) {
     const auto scope = trainer_.runtime.evaluating();
@@ -220,6 +243,7 @@ class Loop {
 
   StepState in_fit() const {
     auto state = step_state(counters_.means, training_prefix);
+    state.accumulates = fit_.options.accumulate > 1;
     if (fit_.options.log_every_updates > 0) state.recent = &Access::state(counters_.recent);
     return state;
   }

@@ -189,6 +189,8 @@ class MicroBatcher {
       auto step = Access::make<Step>(state);
       function(step, batch, first, count);
       for (const auto& check : std::exchange(checks, {})) runtime.replica->checks.add(check);
+      if (running.afterwards) std::exchange(running.afterwards, nullptr)();
+      checks.clear();
     }
   }
 

@@ -8,10 +8,10 @@ namespace torchloop { inline namespace v1 {
 
 /// Options of `Trainer::fit`.
 struct FitOptions {
-  /// The total to reach, counted across resumes and earlier calls. With neither this nor
-  /// `updates`, it is one more than were finished before this call, and before any resume in it.
+  /// The total to reach, counted across resumes and earlier calls. A total that is already reached
+  /// is a failure, unless the fit resumes there. With no limit at all, `more_epochs` is 1.
   std::optional<std::int64_t> epochs{};
-  /// The total to reach. With both limits, the first one reached ends `fit`.
+  /// The total to reach. With several limits, the first one reached ends `fit`.
   std::optional<std::int64_t> updates{};
   /// The batches in one update. An epoch's last update may have fewer.
   std::int64_t accumulate = 1;
@@ -24,6 +24,11 @@ struct FitOptions {
   /// After every so many updates, records the means since the last time as "update/NAME", and the
   /// rate as "update/lr". Each time waits for the device once. 0 is off.
   std::int64_t log_every_updates = 0;
+  /// In place of `epochs`: so many more than were finished before this call. A resumed or
+  /// interrupted fit keeps the total that it had.
+  std::optional<std::int64_t> more_epochs{};
+  /// The same in place of `updates`.
+  std::optional<std::int64_t> more_updates{};
 };
 
 /// Options of `Trainer::evaluate`.
@@ -32,6 +37,13 @@ struct EvaluateOptions {
   std::int64_t micro_batch = 0;
   /// Evaluates the first so many batches. 0 is all.
   std::int64_t batches = 0;
+};
+
+/// Options of `Run::resume`.
+struct ResumeOptions {
+  /// An earlier fit whose last checkpoint is gone returns without the weights that it ended with.
+  /// Otherwise that is a failure.
+  bool skip_lost_fits = false;
 };
 
 /// For `micro_batch`: starts with whole batches, and halves the slices whenever the device runs

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string>
+#include <torchloop/train/choices.hpp>
 #include <torchloop/train/recording.hpp>
 #include <torchloop/train/trainer_state.hpp>
 
@@ -32,6 +33,15 @@ inline bool agree_on_requests(TrainerState& trainer) {
   return to_record;
 }
 
+/// The fits that have ended, and this one as far as it has come.
+inline State saved_journal(TrainerState& trainer) {
+  const auto* journal = trainer.fit.journal;
+  if (journal == nullptr) return {};
+  auto fits = saved_fits(journal->ended, trainer.entry(), trainer.records());
+  if (!journal->choices.empty()) fits.set("choices", as_text(journal->choices, trainer));
+  return fits;
+}
+
 inline void run_save_hooks(TrainerState& trainer) {
   auto& requests = trainer.fit.requests;
   const auto stop = requests.stop;  // as agreed
@@ -39,10 +49,11 @@ inline void run_save_hooks(TrainerState& trainer) {
   trainer.remember_training_data();
   requests.abandon_save = false;
   trainer.notify(&Callback::before_save);
-  if (!trainer.collectives().any(requests.abandon_save)) {
+  trainer.fit.is_saved = !trainer.collectives().any(requests.abandon_save);
+  if (trainer.fit.is_saved) {
     auto& fits = trainer.phases().fits_to_save;
     const auto saved = c10::make_scope_exit([&] { fits.reset(); });
-    fits = trainer.saved_journal();
+    fits = saved_journal(trainer);
     note_values_of_sets(trainer.counters.means, trainer.collectives());
     trainer.note_pending_stop(stop);
     trainer.notify(&Callback::on_save);
@@ -55,7 +66,7 @@ inline void act_on_requests(TrainerState& trainer) {
     record_given_values(trainer);
     agree_on_requests(trainer);
   }
-  if (!trainer.fit.requests.save || trainer.fit.replayed) return;
+  if (!trainer.fit.requests.save || trainer.fit.replayed || trainer.fit.defers_saves) return;
   run_save_hooks(trainer);
   agree_on_requests(trainer);
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <torchloop/checkpoint/finding.hpp>
 #include <torchloop/runtime/saving.hpp>
+#include <torchloop/train/choices.hpp>
 #include <torchloop/train/trainer_state.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -22,25 +23,31 @@ class Resumption {
   bool run() {
     if (journal_.ahead.empty()) {
       if (trainer_.resumed_from.contains(place_) || !read_newest_once()) return false;
+      require_same_seed();
       // Format 1 does not say which fit wrote it, and nor does a save from outside `on_save`.
-      if (!newest().contains("fits")) return restore(newest()), true;
-      journal_.ahead = loaded_fits(newest().get<State>("fits"));
+      if (!newest().contains("fits")) {
+        restore(newest());
+        return trainer_.resumed_without_fits = true;
+      }
+      journal_.ahead = loaded_fits(newest());
       journal_.ahead_path = place_;
     }
     if (journal_.ahead_path != place_) return false;
-    const auto saved = journal_.ahead;
-    if (saved.size() <= journal_.ended.size()) {
-      journal_.ahead.clear();
-      return take_over_from(saved.back());
-    }
+    const auto& saved = journal_.ahead;
+    if (saved.size() <= journal_.ended.size())
+      return take_over_from(std::exchange(journal_.ahead, {}).back());
     const auto number = match(saved);
-    // The counts from which a later fit takes its default limit may be others in this run.
-    if (number > 0 && saved[number].call == fit_.call && saved[number].default_epochs >= 0) {
-      fit_.options.epochs = saved[number].default_epochs;
+    const auto& entry = saved[number];
+    // The counts from which a later fit takes its limits may be others in this run.
+    if (number > 0 && entry.call == fit_.call) {
+      if (entry.last_epoch >= 0) fit_.options.epochs = entry.last_epoch;
+      if (entry.last_update >= 0) fit_.options.updates = entry.last_update;
     }
-    if (number + 1 == saved.size()) go_on(saved.back(), number);
-    else replay(saved[number], number);
-    journal_.ended.assign(saved.begin(), saved.begin() + static_cast<std::ptrdiff_t>(number));
+    if (number + 1 == saved.size()) go_on(entry, number);
+    else replay(entry, number);
+    for (auto skipped = journal_.ended.size(); skipped < number; ++skipped)
+      journal_.ended.push_back(saved[skipped]);
+    if (!fit_.replayed) journal_.ahead.clear();
     return true;
   }
 
@@ -63,38 +70,74 @@ class Resumption {
 
   /// This is the fit that wrote the newest checkpoint.
   void go_on(const FitEntry& entry, std::size_t number) {
+    if (!journal_.choices.empty() && newest().contains("fits/choices"))
+      fit_.restored_choices = newest().get<std::string>("fits/choices");
     restore(newest());
     fit_.continued = entry.call == fit_.call;
     std::string reason;
-    trainer_.collectives().on_rank_zero([&] { reason = StopNotes(place_).reason(number, entry); });
+    trainer_.collectives().on_rank_zero([&] {
+      PendingStop::end_in(place_);
+      reason = StopNotes(place_).reason(number, entry);
+    });
     reason = trainer_.collectives().all_gather(reason).front();
     if (fit_.continued && !reason.empty()) fit_.requests.stop = reason;
-    journal_.ahead.clear();
   }
 
   /// This fit had ended, and a later one has written a checkpoint.
   void replay(const FitEntry& entry, std::size_t number) {
     const auto end =
         read_last_of_fit(place_, static_cast<std::int64_t>(number), trainer_.collectives());
-    const bool is_its_end = end && end->contains("fits") &&
-                            loaded_fits(end->get<State>("fits")).back().totals == entry.totals;
     // A fit that trained nothing wrote no checkpoint, and needs none.
     const bool needs_none = !journal_.passed_over && entry.totals == trainer_.totals();
-    if (is_its_end && (entry.call == fit_.call || !entry.stopped_by.empty())) restore(*end);
+    require(needs_none || entry.call == fit_.call || !entry.stopped_by.empty(),
+            "Checkpointing: fit ", number + 1, " in ", place_.string(),
+            " has ended with other limits, and a later fit has gone on from there. Give it the "
+            "limits that it had, or use a new folder");
+    if (end && is_end_of(entry, *end) && (entry.call == fit_.call || !entry.stopped_by.empty()))
+      restore(with_history(*end, journal_.ahead));
     else if (!needs_none) pass_over(entry, number);
     fit_.continued = true;
     fit_.replayed = entry.stopped_by;
+    fit_.is_saved = entry.was_saved != 0;
+  }
+
+  static bool is_end_of(const FitEntry& entry, const State& snapshot) {
+    const auto has = [&](const char* name, std::int64_t count) {
+      const auto key = text_of("trainer/", entry.call.trainer, '/', name);
+      return snapshot.contains(key) && snapshot.get<std::int64_t>(key) == count;
+    };
+    return has("epochs", entry.totals.epochs) && has("batches", entry.totals.batches) &&
+           has("updates", entry.totals.updates);
+  }
+
+  /// The trials of a sweep would otherwise all return the first one's result.
+  void require_same_seed() {
+    const auto seed = trainer_.runtime_state().seed;
+    const auto& saved = newest();
+    trainer_.collectives().on_rank_zero([&] {
+      if (!seed || !saved.contains("seed")) return;
+      require(saved.get<std::uint64_t>("seed") == *seed, "Checkpointing: the run in ",
+              place_.string(), " has the seed ", saved.get<std::uint64_t>("seed"),
+              ", and this one ", *seed, ". Give each seed a folder of its own");
+    });
   }
 
   /// Without the fit's last checkpoint, the program gets its counts and history, and the newest
   /// weights.
   void pass_over(const FitEntry& entry, std::size_t number) {
-    if (!std::exchange(journal_.passed_over, true) && trainer_.collectives().rank() == 0) {
-      TORCH_WARN("Checkpointing: fit ", number + 1, " in ", place_.string(), " has already ended, ",
-                 entry.call == fit_.call ? "and its last checkpoint is gone" : "with other limits",
-                 ". The models do not get the weights that it ended with, until a later fit "
-                 "restores its own");
+    const bool is_first = !journal_.passed_over && !journal_.skips_lost_fits;
+    require(!is_first || entry.was_saved == 0, "Checkpointing: fit ", number + 1, " in ",
+            place_.string(),
+            " has ended, and its last checkpoint is gone or damaged, so the code after it would "
+            "get other weights than the first time. "
+            "If that code can do without them, give Checkpointing a .keep_fits, or resume "
+            ".skip_lost_fits");
+    if (is_first && trainer_.collectives().rank() == 0) {
+      TORCH_WARN("Checkpointing: the end of fit ", number + 1, " was never kept in ",
+                 place_.string(),
+                 ". The models do not get its weights, until a later fit restores its own");
     }
+    journal_.passed_over = true;
     if (newest_) {
       for (const auto& [name, tensor] : trainer_.replica().weights()) {
         const auto key = "model/" + name;
@@ -108,9 +151,7 @@ class Resumption {
     trainer_.counters = {
         .batches = batches, .updates = updates, .samples = samples, .position = {epochs}};
     trainer_.commit();
-    auto& records = trainer_.records();
-    records.resize(std::min(records.size(), static_cast<std::size_t>(entry.first_record)));
-    records.insert(records.end(), entry.records.begin(), entry.records.end());
+    entry.add_to(trainer_.records());
   }
 
   /// The program itself has run the fit that wrote the newest checkpoint, so its weights are newer.
@@ -124,12 +165,13 @@ class Resumption {
     const auto& group = trainer_.collectives();
     const bool same_job =
         names_below(newest(), "optimizer").size() == trainer_.runtime_state().optimizers.size() &&
-        !fit_.train->identity().differs_from(journal_.last_data);
+        !fit_.data.differs_from(journal_.last_data);
     if (group.any(!same_job)) return false;
     const auto trainer =
         trainer_.runtime_state().trainers.at(static_cast<std::size_t>(trainer_.number)).lock();
     detail::restore(made_whole(newest(), trainer_.replica()),
                     {{"trainer/" + std::to_string(trainer_.number), trainer}}, group);
+    trainer_.count_limits_from_here();
     return true;
   }
 
@@ -173,7 +215,8 @@ inline void check_optimizers_can_be_saved(RuntimeState& runtime) {
 }
 
 /// See `Run::resume`.
-inline bool resume(TrainerState& trainer, const std::filesystem::path& path) {
+inline bool resume(TrainerState& trainer, const std::filesystem::path& path,
+                   const ResumeOptions& options) {
   auto& fit = trainer.fit;
   require(fit.setting_up, "resume: call it from on_setup");
   require(!path.empty(), "resume: the path is empty");
@@ -184,7 +227,12 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& path) {
   // A fit that resumes from several places counts among those of the first.
   if (fit.journal == nullptr) {
     fit.journal = &phases.journals.try_emplace(place, FitJournal{place}).first->second;
-    if (!fit.journal->first_record) fit.journal->first_record = std::ssize(trainer.records());
+    auto& journal = *fit.journal;
+    journal.skips_lost_fits = options.skip_lost_fits;
+    if (!journal.first_record) journal.first_record = std::ssize(trainer.records());
+    // After a fit that was passed over, the settings are not those that the program had here.
+    if (!fit.goes_on)
+      journal.choices = journal.passed_over ? Choices() : choices_of(trainer, journal);
   }
   const bool at_saved_moment = fit.replayed || Resumption(trainer, *fit.journal, place).run();
   trainer.resumed_from.insert(place);

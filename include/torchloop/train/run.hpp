@@ -25,13 +25,17 @@ class Run {
  public:
   /// The trainer's runtime.
   const Runtime& runtime() const;
-  /// The options of this `fit`.
+  /// The options of this `fit`. Its `epochs` and `updates` are totals, also of `more_epochs` and
+  /// `more_updates`.
   const FitOptions& options() const;
   /// Whether this `fit` has validation data, its own or from `validate_on`.
   bool validates() const;
-  /// Whether this `fit` starts with other validation data than the trainer's last, so that their
-  /// values cannot be compared. It is false where the fit goes on from a checkpoint.
-  bool validation_changed() const;
+  /// Whether the data behind a metric, by its full name, is not known to be the same as in the
+  /// trainer's last fit, so that their values cannot be compared. Where the fit goes on from a
+  /// checkpoint, only validation data that is known to differ counts.
+  bool data_changed(std::string_view metric) const;
+  /// The same for "valid/...".
+  bool validation_changed() const { return data_changed("valid/"); }
 
   /// The epochs finished so far. Like all counts, it goes on across resumes.
   std::int64_t epochs() const;
@@ -55,6 +59,8 @@ class Run {
   /// Which way a metric, by its full name, should go: as its function says, or else its name.
   /// `Goal::automatic` where neither says.
   Goal goal_of(std::string_view name) const;
+  /// Whether that may still change, since the step may report the metric and has not yet.
+  bool awaits_goal(std::string_view name) const;
   /// Reports a value of the callback's own. Its mean over the epoch becomes "train/NAME". From the
   /// hooks at an epoch's end, it counts for the epoch that ends.
   void mean(std::string_view name, const Number& value);
@@ -86,7 +92,9 @@ class Run {
   /// From `on_setup` of every fit: goes on from a checkpoint, or from the newest whole one in a
   /// folder, if there is one. It takes effect at the fit that wrote it from `on_save`, and the fits
   /// before that one are replayed. Returns whether the run now stands at a saved moment.
-  bool resume(const std::filesystem::path& path);
+  bool resume(const std::filesystem::path& path, const ResumeOptions& options = {});
+  /// After `resume`: the path that it was given, made absolute. Otherwise it is empty.
+  std::filesystem::path resume_path() const;
   /// After `resume`: the fits that have ended before this one, of those that resume from that path.
   std::int64_t fits() const;
   /// Whether this fit had ended in an earlier run of the program. It then gets the state that it
@@ -110,7 +118,10 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE const Runtime& Run::runtime() const { return state_.runtime; }
 TORCHLOOP_INLINE const FitOptions& Run::options() const { return state_.fit.options; }
 TORCHLOOP_INLINE bool Run::validates() const { return !state_.fit.valid.empty(); }
-TORCHLOOP_INLINE bool Run::validation_changed() const { return state_.fit.validation_changed; }
+TORCHLOOP_INLINE bool Run::data_changed(std::string_view metric) const {
+  const auto prefix = metric.substr(0, metric.find('/') + 1);
+  return state_.fit.changed_data.contains(prefix == "update/" ? "train/" : prefix);
+}
 
 TORCHLOOP_INLINE std::int64_t Run::epochs() const { return state_.counters.position.epoch; }
 TORCHLOOP_INLINE std::int64_t Run::batches() const { return state_.counters.batches; }
@@ -129,7 +140,17 @@ TORCHLOOP_INLINE const Means& Run::means() const { return state_.counters.means;
 TORCHLOOP_INLINE Goal Run::goal_of(std::string_view name) const {
   const auto& goals = state_.runtime_state().goals;
   const auto told = goals.find(name.substr(name.find('/') + 1));
-  return told != goals.end() ? told->second : detail::goal_by_name(name);
+  return told != goals.end() && told->second != Goal::automatic ? told->second
+                                                                : detail::goal_by_name(name);
+}
+
+TORCHLOOP_INLINE bool Run::awaits_goal(std::string_view name) const {
+  const auto prefix = name.substr(0, name.find('/') + 1), own = name.substr(prefix.size());
+  const bool is_of_step =
+      prefix == "train/" || prefix == "update/" ||
+      std::ranges::count(state_.fit.valid, prefix, &detail::ValidationSet::prefix) > 0;
+  return is_of_step && !state_.runtime_state().goals.contains(own) &&
+         !means().contains(detail::text_of("train/", own));
 }
 
 TORCHLOOP_INLINE void Run::mean(std::string_view name, const Number& value) {
@@ -183,8 +204,11 @@ TORCHLOOP_INLINE std::int64_t Run::fits() const {
 
 TORCHLOOP_INLINE void Run::save() { state_.fit.requests.save = true; }
 TORCHLOOP_INLINE void Run::abandon_save() { state_.fit.requests.abandon_save = true; }
-TORCHLOOP_INLINE bool Run::resume(const std::filesystem::path& path) {
-  return detail::resume(state_, path);
+TORCHLOOP_INLINE bool Run::resume(const std::filesystem::path& path, const ResumeOptions& options) {
+  return detail::resume(state_, path, options);
+}
+TORCHLOOP_INLINE std::filesystem::path Run::resume_path() const {
+  return state_.fit.journal == nullptr ? "" : state_.fit.journal->path;
 }
 
 }}  // namespace torchloop::v1

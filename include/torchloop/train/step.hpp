@@ -34,6 +34,11 @@ struct StepState {
   std::string_view prefix{};
   /// Under `log_every_updates`, the means since the last log.
   Tally* recent = nullptr;
+  /// Whether an update has several batches.
+  bool accumulates = false;
+
+  /// Whether slices or other processes have the rest of this batch.
+  bool is_split() const { return samples < batch.group_samples; }
 };
 
 /// `Step::minimize` and `Step::mean`. With no weight, the slice counts by its samples.

@@ -6,7 +6,7 @@
 #include <torchloop/metrics/divisor.hpp>
 #include <torchloop/metrics/functions.hpp>
 #include <torchloop/runtime/model.hpp>
-#include <torchloop/train/step.hpp>
+#include <torchloop/train/split_trial.hpp>
 
 namespace torchloop { inline namespace v1 {
 
@@ -30,7 +30,7 @@ Divisor divisor_of(const Function& function) {
 struct Scoring {
   /// The target as a metric is to see it: what the loss ignores is padding for torchloop's own.
   torch::Tensor target_for(const Divisor& metric) const;
-  /// Nothing where the slice counts by its samples. That gets a warning if the target has padding.
+  /// Nothing where the slice counts by its samples.
   std::optional<Weight> weight(const Divisor& divisor, const torch::Tensor& seen_target,
                                bool exact) const;
   void tell_goal(const std::string& name, Goal goal) const;
@@ -81,7 +81,121 @@ inline void report(const Scoring& scoring, WholeSetMetric& metric, int,
   detail::metric(scoring.step, metric, output, scoring.target_for({Divisor::Kind::targets}));
 }
 
+/// Lets callbacks know a metric's goal before the first batch.
+void declare_metric(const Optimizer& optimizer, const std::string& name, Goal goal);
+
+template <class Metric>
+std::string name_of(const Metric& metric, int number) {
+  if constexpr (requires { std::string_view(metric.name); }) return std::string(metric.name);
+  else return "metric" + std::to_string(number);
+}
+
+template <class Metric>
+Goal goal_of(const Metric& metric) {
+  if constexpr (requires { Goal{metric.goal}; }) return metric.goal;
+  else return Goal::automatic;
+}
+
+/// For the trial: a function's value on an output.
+template <class Function>
+SplitTrial::Score plain_score(Function& function, const auto& output, const torch::Tensor& target) {
+  if constexpr (std::same_as<Function, WholeSetMetric>) {
+    return {0, std::nullopt};
+  } else if constexpr (std::same_as<decltype(function(output, target)), WeightedMean>) {
+    const auto result = function(output, target);
+    return {result.value, result.weight};
+  } else {
+    return {function(output, target), std::nullopt};
+  }
+}
+
+/// It works on copies of the functions, so that their own state stays as it is.
+template <class Module, class Loss, class... Metrics>
+SplitTrial::Subject subject_of(const Model<Module>& given, const Loss& loss,
+                               const Metrics&... metrics) {
+  auto net = given;
+  Access::state(net).precision = Precision::fp32;
+  SplitTrial::Subject subject{.run = {},
+                              .modules = {net.ptr().get()},
+                              .own_functions = {},
+                              .padding = divisor_of(loss).ignored};
+  const auto functions = std::make_shared<std::tuple<Loss, Metrics...>>(loss, metrics...);
+  if constexpr (ModuleLike<Loss>) subject.modules.push_back(&pointee(std::get<0>(*functions)));
+  const auto add = [&]<class Function>(const Function& function, const std::string& name) {
+    const bool is_own = !std::same_as<Function, WholeSetMetric> &&
+                        divisor_of(function).kind == Divisor::Kind::unknown;
+    subject.own_functions.push_back(is_own ? name : "");
+  };
+  add(loss, "the loss");
+  [[maybe_unused]] int number = 0;
+  (add(metrics, name_of(metrics, ++number)), ...);
+  subject.run = [net, functions](const torch::Tensor& input) {
+    using Output = decltype(net(input));
+    const auto output = std::make_shared<Output>(net(input));
+    SplitTrial::Pass pass;
+    if constexpr (BatchLike<Output>) pass.outputs = slots_of(*output);
+    pass.score = [functions, output](std::size_t chosen, [[maybe_unused]] const Tensors& outputs,
+                                     const torch::Tensor& target) {
+      if constexpr (BatchLike<Output>) *output = with_slots(std::move(*output), outputs);
+      SplitTrial::Score result{0, std::nullopt};
+      std::size_t index = 0;
+      std::apply(
+          [&](auto&... all) {
+            ((index++ == chosen ? void(result = plain_score(all, std::as_const(*output), target))
+                                : void()),
+             ...);
+          },
+          *functions);
+      return result;
+    };
+    return pass;
+  };
+  return subject;
+}
+
+/// `supervised`, where `trial` is null for a loss that may see a slice.
+template <class Module, class Loss, class... Metrics>
+auto supervised_step(std::shared_ptr<SplitTrial> trial, Model<Module> net, Optimizer optimizer,
+                     Loss loss, Metrics... metrics) {
+  // A slice of only such classes has the gradient 0 / 0.
+  const auto class_weights = divisor_of(loss).class_weights;
+  const bool weightless_class =
+      class_weights.defined() && (class_weights == 0).any().template item<bool>();
+  if constexpr (ModuleLike<Loss>) move_to(Access::state(net).device, loss);
+  [[maybe_unused]] int declared = 0;
+  (declare_metric(optimizer, name_of(metrics, ++declared), goal_of(metrics)), ...);
+  return [=](Step& step, const Batch& batch) mutable {
+    if (trial)
+      SplitTrial::ask(trial, Access::state(step), batch,
+                      [&] { return subject_of(net, loss, metrics...); });
+    const auto output = net(batch.input);
+    Scoring scoring{Access::state(step), {}, batch.target, divisor_of(loss)};
+    if constexpr (std::same_as<decltype(output), const torch::Tensor>) scoring.output = output;
+    const auto [result, weight] =
+        score(scoring, loss, output, batch.target, scoring.loss, weightless_class);
+    const torch::Tensor value = result;
+    minimize(scoring.step, optimizer, value, weight, /*retain_graph=*/false);
+    mean(scoring.step, "loss", value, weight);
+    const torch::NoGradGuard no_gradients;
+    [[maybe_unused]] int number = 0;
+    (report(scoring, metrics, ++number, output), ...);
+  };
+}
+
 }  // namespace detail
+
+/// What `per_slice` returns.
+template <class Loss>
+struct PerSlice {
+  Loss loss;
+};
+
+/// Tells `supervised` that the loss and the model are meant to see one slice or share of a batch at
+/// a time, as a contrastive loss may be. They are then not tried on parts of a batch.
+template <class Loss>
+PerSlice<Loss> per_slice(Loss loss) {
+  return {std::move(loss)};
+}
 
 /// The usual step: minimizes `loss(net(input), target)`, and reports it as "loss" along with each
 /// `metric(output, target)` or `WholeSetMetric`. A metric without a name (see `named`) is
@@ -89,28 +203,16 @@ inline void report(const Scoring& scoring, WholeSetMetric& metric, int,
 ///
 /// Each value counts by what its function divides by, so padding and the split of a batch change no
 /// result. That is known of torchloop's functions and LibTorch's loss modules. Any other counts by
-/// the batch's samples, unless it returns a `WeightedMean`.
+/// the batch's samples, unless it returns a `WeightedMean`. Where batches are split or padded, that
+/// is tried on a few rows of the first ones, and a difference is a failure.
 template <class Module, class Loss, class... Metrics>
 auto supervised(Model<Module> net, Optimizer optimizer, Loss loss, Metrics... metrics) {
-  // A slice of only such classes has the gradient 0 / 0.
-  const auto class_weights = detail::divisor_of(loss).class_weights;
-  const bool weightless_class =
-      class_weights.defined() && (class_weights == 0).any().template item<bool>();
-  if constexpr (ModuleLike<Loss>) detail::move_to(detail::Access::state(net).device, loss);
-  return [=](Step& step, const Batch& batch) mutable {
-    const auto output = net(batch.input);
-    detail::Scoring scoring{
-        detail::Access::state(step), {}, batch.target, detail::divisor_of(loss)};
-    if constexpr (std::same_as<decltype(output), const torch::Tensor>) scoring.output = output;
-    const auto [result, weight] =
-        detail::score(scoring, loss, output, batch.target, scoring.loss, weightless_class);
-    const torch::Tensor value = result;
-    detail::minimize(scoring.step, optimizer, value, weight, /*retain_graph=*/false);
-    detail::mean(scoring.step, "loss", value, weight);
-    const torch::NoGradGuard no_gradients;
-    [[maybe_unused]] int number = 0;
-    (detail::report(scoring, metrics, ++number, output), ...);
-  };
+  if constexpr (detail::is_instance<Loss, PerSlice>)
+    return detail::supervised_step(nullptr, net, optimizer, std::move(loss.loss),
+                                   std::move(metrics)...);
+  else
+    return detail::supervised_step(std::make_shared<detail::SplitTrial>(), net, optimizer,
+                                   std::move(loss), std::move(metrics)...);
 }
 
 }}  // namespace torchloop::v1
@@ -129,6 +231,13 @@ TORCHLOOP_INLINE torch::Tensor Scoring::target_for(const Divisor& metric) const 
   return classes.masked_fill(classes == loss.ignored, padding_target);
 }
 
+TORCHLOOP_INLINE void declare_metric(const Optimizer& optimizer, const std::string& name,
+                                     Goal goal) {
+  const auto runtime = runtime_of(optimizer);
+  if (runtime && (goal != Goal::automatic || !runtime->goals.contains(name)))
+    runtime->goals[name] = goal;
+}
+
 TORCHLOOP_INLINE void Scoring::tell_goal(const std::string& name, Goal goal) const {
   if (goal != Goal::automatic) step.runtime->goals[name] = goal;
 }
@@ -137,28 +246,14 @@ TORCHLOOP_INLINE std::optional<Weight> Scoring::weight(const Divisor& divisor,
                                                        const torch::Tensor& seen_target,
                                                        bool exact) const {
   if (step.samples == 0) return std::nullopt;
-  if (exact && divisor.smooths_labels && divisor.kind == Divisor::Kind::targets) {
-    step.runtime->replica->warnings.give(
-        "supervised: under label smoothing, a class of weight 0 adds to the loss but not to its "
-        "divisor. "
-        "A batch or slice that has only such classes is left out. Give them a small weight, or use "
-        "ignore_index");
-  }
-  if (divisor.kind != Divisor::Kind::unknown && output.defined())
-    return weight_of(divisor, output, seen_target, step.samples, exact);
-  constexpr std::string_view message =
-      "supervised: the targets have padding, and it is unknown whether a loss or a metric of your "
-      "own leaves that out. "
-      "Its values count by each batch's samples. If it divides by something else, have it return "
-      "tl::WeightedMean{value, divisor}";
-  auto& warnings = step.runtime->replica->warnings;
-  if (warnings.given(message) || !target.defined() ||
-      !c10::isIntegralType(target.scalar_type(), /*includeBool=*/false))
-    return std::nullopt;
-  const auto padded = (target.to(torch::kLong) == loss.ignored).any();
-  if (step.tape != nullptr) step.tape->warnings.emplace_back(padded, message);
-  else warnings.give_if(padded, message);
-  return std::nullopt;
+  require(!exact || !divisor.smooths_labels || divisor.kind != Divisor::Kind::targets ||
+              !(step.is_split() || step.accumulates),
+          "supervised: under label smoothing, a class of weight 0 adds to the loss but not to its "
+          "divisor, so accumulate, micro_batch "
+          "or several processes would change the update. Give that class a small weight, or use "
+          "ignore_index");
+  if (divisor.kind == Divisor::Kind::unknown || !output.defined()) return std::nullopt;
+  return weight_of(divisor, output, seen_target, step.samples, exact);
 }
 
 }}}  // namespace torchloop::v1::detail

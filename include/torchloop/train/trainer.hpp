@@ -30,7 +30,7 @@ class UntypedTrainer {
  private:
   std::shared_ptr<TrainerState> state_;
   /// Between `begin` and `end`.
-  std::shared_ptr<DrivenFit> driven_;
+  mutable std::shared_ptr<DrivenFit> driven_;
 };
 
 }  // namespace detail
@@ -110,7 +110,8 @@ class Trainer {
     state_.begin(epoch_steps, options);
   }
 
-  /// After `begin`: whether a limit is reached, or a callback has asked to stop.
+  /// After `begin`: whether a limit is reached, or a callback has asked to stop. Checkpoints are
+  /// written here, so call it at the top of the loop, on all processes.
   bool finished() const { return state_.finished(); }
 
   /// Ends the fit that `begin` began, and returns the whole history.
@@ -143,7 +144,7 @@ class Trainer {
 
 #if TORCHLOOP_DEFINITIONS
 
-#include <torchloop/train/fit.hpp>
+#include <torchloop/train/driven_fit.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -197,7 +198,7 @@ TORCHLOOP_INLINE Means UntypedTrainer::step(AnyBatch batch) {
     return Loop(*state_).train_alone(batch);
   }
   auto driven = std::move(driven_);  // so that an exception aborts the fit
-  driven->fit().step(std::move(batch));
+  driven->step(std::move(batch));
   driven_ = std::move(driven);
   return state_->counters.means;
 }
@@ -205,18 +206,21 @@ TORCHLOOP_INLINE Means UntypedTrainer::step(AnyBatch batch) {
 TORCHLOOP_INLINE void UntypedTrainer::begin(std::int64_t epoch_steps, const FitOptions& options) {
   require_positive("begin", "epoch_steps", epoch_steps);
   auto driven = std::make_shared<DrivenFit>(state_, epoch_steps, options);
-  driven->fit().begin();
-  driven->fit().end_epoch_if_full();
+  driven->begin();
   driven_ = std::move(driven);
 }
 
 TORCHLOOP_INLINE bool UntypedTrainer::finished() const {
-  return !driven_ || driven_->fit().finished();
+  if (!driven_) return true;
+  auto driven = std::move(driven_);
+  const bool is_finished = driven->finished();
+  driven_ = std::move(driven);
+  return is_finished;
 }
 
 TORCHLOOP_INLINE History UntypedTrainer::end() {
   require(driven_ != nullptr, "end: there was no begin");
-  return std::exchange(driven_, nullptr)->fit().end();
+  return std::exchange(driven_, nullptr)->end();
 }
 
 }}}  // namespace torchloop::v1::detail

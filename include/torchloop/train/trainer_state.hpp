@@ -13,6 +13,7 @@
 #include <torchloop/train/group_means.hpp>
 #include <torchloop/train/micro_batcher.hpp>
 #include <torchloop/train/phase_timer.hpp>
+#include <torchloop/train/watched_data.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -59,6 +60,19 @@ struct CurrentFit {
   std::vector<ValidationSet> valid{};
   std::optional<std::int64_t> epoch_size{};
   FitEntry::Call call{};
+  /// What `train` held when the fit began.
+  DataIdentity data{};
+  /// From the start of training until the fit has ended, which an aborted or interrupted one has
+  /// not.
+  bool is_unfinished = false;
+  /// Whether this call goes on with such a fit.
+  bool goes_on = false;
+  /// Whether its schedules are known not to have run out before it began.
+  bool has_a_rate = false;
+  /// Whether the last save that was asked for was made.
+  bool is_saved = false;
+  /// While the caller's own code is still to follow an update, which a save must wait for.
+  bool defers_saves = false;
   /// The batches whose gradients wait for the next update.
   std::int64_t accumulated = 0;
   /// The count when the hooks last heard of an update, and the one before. A step may take several.
@@ -73,13 +87,16 @@ struct CurrentFit {
   bool restored = false;
   /// The settings which that checkpoint's run had changed.
   State restored_changes{};
+  /// What its program had chosen, or nothing where that cannot be compared.
+  std::string restored_choices{};
   /// Whether that checkpoint was written by this very fit, and so on this data.
   bool continued = false;
   /// Set where this fit had ended in an earlier run: its `stopped_by`. It then trains and saves
   /// nothing.
   std::optional<std::string> replayed{};
 
-  bool validation_changed = false;
+  /// The prefixes of the metrics whose data is not known to be that of the fit before.
+  std::set<std::string, std::less<>> changed_data{};
   Requests requests{};
   /// The means of an epoch that is already in the history, while the hooks at its end may add to
   /// them.
@@ -131,9 +148,9 @@ struct TrainerState final : Saveable {
   }
 
   void remember_training_data() {
-    if (counters.position.batches > 0 && training_data.summary.empty()) {
-      training_data = fit.train->identity();
-    }
+    if (!training_data.summary.empty()) return;
+    training_data = fit.train->identity();
+    training_data.content = fit.data.content;
   }
 
   void notify(CallbackList::Hook hook) {
@@ -145,10 +162,24 @@ struct TrainerState final : Saveable {
     return {counters.position.epoch, counters.batches, counters.updates, counters.samples};
   }
 
+  /// Turns `more_epochs` and `more_updates` into totals, from where the counts stand now.
+  void count_limits_from_here() {
+    auto& options = fit.options;
+    // An epoch that has had all its batches is only still to be ended.
+    const bool ends_epoch =
+        counters.epoch_is_complete && !collectives().any(fit.data.differs_from(training_data));
+    const auto sum = [](std::int64_t done, std::int64_t more) {
+      return done + std::min(more, INT64_MAX - done);
+    };
+    if (options.more_epochs)
+      options.epochs = sum(counters.position.epoch + (ends_epoch ? 1 : 0), *options.more_epochs);
+    if (options.more_updates) options.updates = sum(counters.updates, *options.more_updates);
+  }
+
   /// The current fit, as far as it has come.
   FitEntry entry() const {
-    const bool no_limits = fit.call.epochs < 0 && fit.call.updates < 0;
-    return {fit.call, totals(), no_limits ? fit.options.epochs.value_or(-1) : -1};
+    return {fit.call, totals(), fit.options.epochs.value_or(-1), fit.options.updates.value_or(-1),
+            fit.is_saved && !resumed_without_fits ? 1 : 0};
   }
 
   /// Notes beside the checkpoints that this fit is stopping for `reason`, or with none that it is
@@ -170,14 +201,7 @@ struct TrainerState final : Saveable {
       StopNotes(journal->path)
           .write(StopNotes::final, journal->ended.size() - 1, journal->ended.back());
     });
-  }
-
-  /// The fits that have ended, and this one as far as it has come.
-  State saved_journal() const {
-    if (fit.journal == nullptr) return {};
-    auto entries = fit.journal->ended;
-    entries.push_back(entry());
-    return saved_fits(entries);
+    phases().pending_stop.reset();
   }
 
   /// The means over all processes, as records of this moment.
@@ -191,11 +215,15 @@ struct TrainerState final : Saveable {
   }
 
   void save(State& shared, State& own) const override {
+    shared.set("history", Access::state(history).saved());
+    save_progress(shared, own);
+  }
+
+  void save_progress(State& shared, State& own) const {
     shared.set("epochs", counters.position.epoch);
     shared.set("batches", counters.batches);
     shared.set("updates", counters.updates);
     shared.set("epoch_is_complete", counters.epoch_is_complete);
-    shared.set("history", Access::state(history).saved());
     const auto of_callbacks = callbacks.saved();
     shared.set("callbacks", of_callbacks);
     own.set("callbacks", partial_sums_in(of_callbacks));
@@ -204,6 +232,7 @@ struct TrainerState final : Saveable {
     own.set("epoch_samples", counters.position.samples);
     own.set("epoch_random", counters.stream);
     own.set("data", training_data.summary);
+    own.set("watched_data", watched_data.saved());
     own.set("means", Access::state(counters.means).saved());
     own.set("recent_means", Access::state(counters.recent).saved());
     own.set("micro_batch", micro_batcher.found_limit);
@@ -211,11 +240,16 @@ struct TrainerState final : Saveable {
 
   void load(const SavedPart& saved, Transaction& transaction) override {
     SavedPart before;
-    save(before.shared, before.own);
+    save_progress(before.shared, before.own);
     before.shared = host_copy(before.shared);
     before.inherited = {before.own};
     transaction.on_roll_back([this, before] { take_over(before); });
     take_over(saved);
+    transaction.on_commit([this, loaded = std::make_shared<Records>(
+                                     Records::loaded(saved.shared.get<State>("history")))] {
+      Access::state(history) = std::move(*loaded);
+      counts_are_loaded = true;
+    });
   }
 
   Runtime runtime;
@@ -230,8 +264,7 @@ struct TrainerState final : Saveable {
   Counters counters, committed;
   /// The data that the position is in. It is unknown until a save or the end of the fit needs it.
   DataIdentity training_data;
-  /// That of the last fit which had any.
-  DataIdentity validation_data;
+  WatchedData watched_data;
   /// From `validate_on`.
   std::vector<ValidationSet> validation_sets;
   History history;
@@ -239,6 +272,11 @@ struct TrainerState final : Saveable {
   PhaseTimer timer;
   /// The folders and files whose checkpoints it has caught up with.
   std::set<std::filesystem::path> resumed_from;
+  /// Whether the counts are a checkpoint's, and no fit has ended since.
+  bool counts_are_loaded = false;
+  /// From a resume of a checkpoint that does not say which fit wrote it, until training goes on.
+  bool resumed_without_fits = false;
+  bool has_ended_a_fit = false;
   CurrentFit fit;
   bool fitting = false;
 
@@ -263,7 +301,7 @@ struct TrainerState final : Saveable {
         shared.contains("epoch_is_complete") && count(shared, "epoch_is_complete") != 0;
     training_data = {own.contains("data") ? own.get<std::string>("data") : ""};
     commit();
-    Access::state(history) = Records::loaded(shared.get<State>("history"));
+    watched_data.load(own.get<State>("watched_data"));
     micro_batcher.found_limit = count(own, "micro_batch");
     auto with_own_sums = shared;
     with_own_sums.set("callbacks", own.get<State>("callbacks"));
