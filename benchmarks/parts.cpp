@@ -199,6 +199,33 @@ auto growth_trial(int tensors, std::int64_t updates) {
   };
 }
 
+/// A sliding window: so many fits of 5 epochs, each with a schedule, a validation and checkpoints.
+auto windows_trial(std::int64_t fits) {
+  return [=](const Setting& setting) {
+    const auto count = setting.small ? fits / 100 : fits;
+    const auto epochs = std::make_shared<std::size_t>();
+    return repeating(
+        [=] {
+          const auto folder =
+              std::filesystem::temp_directory_path() / c10::str("torchloop-windows-", getpid());
+          const auto remove = c10::make_scope_exit([&] { std::filesystem::remove_all(folder); });
+          const tl::Runtime rt({.device = setting.device, .group = setting.group});
+          const auto net = rt.model("net", nn::Linear(8, 1));
+          const auto opt = rt.optimizer<tl::Adam>("opt", net);
+          tl::Trainer trainer(rt, tl::supervised(net, opt, tl::mse));
+          trainer.add(tl::Checkpointing({.directory = folder}));
+          const auto series = torch::randn({count + 64, 8});
+          for (std::int64_t first = 0; first < count; ++first) {
+            const auto window = series.narrow(0, first, 64);
+            const tl::Loader data(tl::tensors(window, window.sum(1, true)), {.batch_size = 16});
+            opt.schedule(tl::cosine({.updates = 20}));
+            *epochs = trainer.fit(data, data, {.more_epochs = 5}).records().size() / 2;
+          }
+        },
+        [=] { return static_cast<double>(*epochs) / static_cast<double>(count); });
+  };
+}
+
 /// The same work by hand, which shows how much of the growth is the machine's.
 auto growth_by_hand_trial(int tensors, std::int64_t updates) {
   return [=](const Setting& setting) {
@@ -286,6 +313,7 @@ std::vector<Case> part_cases() {
   grow("tensors", 1, growth_trial(100, 10), growth_trial(1000, 10));
   grow("tensors_by_hand", 1, growth_by_hand_trial(100, 10), growth_by_hand_trial(1000, 10));
   grow("updates", 1, growth_trial(4, 100), growth_trial(4, 1000));
+  grow("fits", 1, windows_trial(100), windows_trial(1000));
   return cases;
 }
 

@@ -17,7 +17,7 @@ STREAM_SAMPLES = 10_000
 CONVOLUTIONAL = ["cnn", "unet"]
 GPT2 = ["eager", "tuned", "untuned", "torchloop"]
 GPT2_TOKENS = 4 * 64
-GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates"]
+GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates", "fits"]
 LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 # A step's arithmetic as PyTorch's FlopCounterMode counts it, and for linreg the least that it must
 # read: its inputs twice and its targets once.

@@ -17,26 +17,37 @@ target_include_directories(program_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(program_settings INTERFACE -Wall -Wextra -Wpedantic -Wconversion -Wshadow
                        $<$<BOOL:${TORCHLOOP_WERROR}>:-Werror>)
 
+# Tests and examples spend their time in the library and in LibTorch. So a build of the tests leaves
+# their own files unoptimized, which halves its time. Benchmarks are never built so.
+if(TORCHLOOP_BUILD_TESTS AND NOT TORCHLOOP_BUILD_BENCHMARKS)
+  set(optimize_only_library ON)
+endif()
+add_library(program_files INTERFACE)
+target_link_libraries(program_files INTERFACE program_settings)
+target_compile_options(program_files INTERFACE $<$<BOOL:${optimize_only_library}>:-O0>)
+
 file(CONFIGURE OUTPUT libtorch_header.cpp CONTENT "")
 add_library(libtorch_header OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/libtorch_header.cpp)
-target_link_libraries(libtorch_header PRIVATE program_settings)
+target_link_libraries(libtorch_header PRIVATE program_files)
 target_precompile_headers(libtorch_header PRIVATE <torch/torch.h> <nlohmann/json.hpp>)
-
-# torchloop_header_only_program(TARGET LIBRARY...)
-function(torchloop_header_only_program target)
-  target_link_libraries(${target} PRIVATE program_settings ${ARGN})
-  target_precompile_headers(${target} REUSE_FROM libtorch_header)
-endfunction()
 
 if(PROJECT_IS_TOP_LEVEL)
   # A precompiled header serves only code that is compiled as it was, so with no -fPIC.
   set_target_properties(torchloop_precompiled PROPERTIES POSITION_INDEPENDENT_CODE OFF
                         CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
                         CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
-  torchloop_header_only_program(torchloop_precompiled)
+  target_link_libraries(torchloop_precompiled PRIVATE program_settings)
+  if(NOT optimize_only_library)
+    target_precompile_headers(torchloop_precompiled REUSE_FROM libtorch_header)
+  endif()
 endif()
 
 # torchloop_program(TARGET LIBRARY...)
 function(torchloop_program target)
-  torchloop_header_only_program(${target} torchloop::precompiled ${ARGN})
+  target_link_libraries(${target} PRIVATE program_files torchloop::precompiled ${ARGN})
+  target_precompile_headers(${target} REUSE_FROM libtorch_header)
+  # Of an inline function's copies the linker takes the first, which must be the optimized one.
+  if(optimize_only_library)
+    target_link_options(${target} PRIVATE "$<TARGET_OBJECTS:torchloop_precompiled>")
+  endif()
 endfunction()

@@ -5,7 +5,7 @@ add_library(example_idx STATIC EXCLUDE_FROM_ALL common/idx.cpp)
 target_link_libraries(example_idx PRIVATE program_settings ZLIB::ZLIB)
 
 add_library(example_flags STATIC EXCLUDE_FROM_ALL common/flags.cpp)
-target_link_libraries(example_flags PRIVATE program_settings CLI11::CLI11)
+target_link_libraries(example_flags PRIVATE program_files CLI11::CLI11)
 
 add_library(example_common STATIC EXCLUDE_FROM_ALL common/job.cpp)
 torchloop_program(example_common example_flags)

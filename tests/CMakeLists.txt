@@ -4,19 +4,16 @@ if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   add_subdirectory(fuzz)
 endif()
 
-# The tests spend their time in LibTorch, so optimizing them only slows the build.
-# Clang would refuse the precompiled header at another level. At -Og, g++ takes every
-# std::optional for uninitialized.
-add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Og;-Wno-maybe-uninitialized>")
+
 add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 file(CONFIGURE OUTPUT without_backends.cpp CONTENT
      "#define WITHOUT_BACKENDS\n#include \"tests/support/everything.cpp\"\n")
 add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/without_backends.cpp)
-torchloop_header_only_program(two_units)
+target_link_libraries(two_units PRIVATE program_files)
 
 add_executable(release_0_1 compat/release_0_1.cpp)
-torchloop_header_only_program(release_0_1)
+torchloop_program(release_0_1)
 
 add_library(simulated STATIC support/simulated.cpp support/simulated_graphs.cpp)
 set_target_properties(simulated PROPERTIES UNITY_BUILD ON)
@@ -36,10 +33,10 @@ string(REPLACE "namespace torchloop { inline namespace v1 {"
        "namespace user { inline namespace code { using namespace torchloop;" average "${average}")
 file(CONFIGURE OUTPUT own_average.hpp CONTENT "${average}" @ONLY)
 
-# Each translation unit costs half a minute before its first line, so the files share two.
+# Each translation unit costs ten seconds before its first line, so the files share a few.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
-set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
 torchloop_program(unit_tests test_support benchmark_cases example_idx Catch2::Catch2)
 target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # A process for each file and not for each case, since LibTorch takes a second to load.
@@ -73,12 +70,13 @@ foreach(source IN LISTS python_tests)
   set_tests_properties(${name} PROPERTIES LABELS python TIMEOUT 1500
                        ENVIRONMENT TORCHLOOP_BUILD=${PROJECT_BINARY_DIR})
 endforeach()
-# These keep both cores busy, and OpenMP and MPI crawl when they must share them.
-set_tests_properties(test_accelerator test_distributed test_examples test_interchange test_large test_launchers
-                     test_release_0_1 test_science PROPERTIES PROCESSORS 2)
+# Two run at once, and threads that spin would keep the other's from the cores.
+get_property(all_tests DIRECTORY PROPERTY TESTS)
+set_tests_properties(${all_tests} PROPERTIES ENVIRONMENT_MODIFICATION "OMP_WAIT_POLICY=set:passive;KMP_BLOCKTIME=set:0")
 
-# The longest go first, so that neither ends alone on one core.
-set_tests_properties(test_package test_source PROPERTIES COST 100)
+# The longest go first, so that none ends alone on one core.
+set_tests_properties(test_package test_source PROPERTIES COST 200)
+set_tests_properties(test_distributed test_exported test_large test_programs PROPERTIES COST 100)
 
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/replay_test.cpp)
 set_target_properties(loader_tests PROPERTIES UNITY_BUILD ON)

@@ -2,6 +2,8 @@
 
 // All but what is opt-in: captured.hpp, compiled.hpp, distributed.hpp, exported.hpp and script.hpp.
 
+#include <torchloop/trainer.hpp>
+// What a trainer does not need:
 #include <torchloop/accumulator.hpp>
 #include <torchloop/autograd/recompute.hpp>
 #include <torchloop/callbacks/checkpointing.hpp>
@@ -27,4 +29,3 @@
 #include <torchloop/optim/muon.hpp>
 #include <torchloop/train/find_lr.hpp>
 #include <torchloop/train/summary.hpp>
-#include <torchloop/trainer.hpp>

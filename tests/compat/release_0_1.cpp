@@ -1,7 +1,6 @@
 // A program written for release 0.1. It uses what the docs of that release showed.
 //
-//   release_0_1 check DATA SCRATCH   uses every public name, and resumes DATA's checkpoints
-//   release_0_1 write DATA SCRATCH   how release 0.1 made DATA
+//   release_0_1 DATA SCRATCH   uses every public name, and resumes the checkpoints in DATA
 
 #include <torch/torch.h>
 
@@ -9,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <iterator>
 #include <random>
 #include <sstream>
 #include <torchloop/accumulator.hpp>
@@ -139,12 +139,89 @@ std::vector<double> flattened(const tl::State& state) {
 
 constexpr std::string_view kept = "checkpoint-00000014.safetensors";  // inside the fifth epoch
 
-void write(const fs::path& data, const fs::path& scratch, const std::string& name) {
-  const auto outcome = long_run(scratch / name, name == "two_fits");
-  fs::copy(scratch / name / kept, data / (name + ".safetensors"));
-  std::ofstream file(data / (name + ".txt"));
-  file.precision(17);
-  for (const double value : flattened(outcome.values)) file << value << '\n';
+/// The same run as a plain loop. Up to `last_old_update` it averages as release 0.1 did: the
+/// parameters alone, with no warm-up.
+tl::State plain_run(bool restores_best, int last_old_update) {
+  torch::manual_seed(3);
+  const auto [x, y] = labelled(44);
+  const auto [vx, vy] = labelled(20);
+  auto net = network();
+  torch::optim::AdamW adam(net->parameters(), torch::optim::AdamWOptions(0.3).eps(1e-3));
+  auto live = net->parameters();
+  const auto parameters = live.size();
+  live.insert(live.end(),
+              {net->named_buffers()["1.running_mean"], net->named_buffers()["1.running_var"]});
+  const auto copies = [&] {
+    std::vector<Tensor> all;
+    all.reserve(live.size());
+    for (const auto& tensor : live) all.push_back(tensor.detach().clone());
+    return all;
+  };
+  const auto put = [&](const std::vector<Tensor>& values, std::size_t count) {
+    for (std::size_t i = 0; i < count; ++i) live[i].detach().copy_(values[i]);
+  };
+
+  std::vector<Tensor> average, best;
+  std::map<std::string, std::vector<double>> series;
+  double scale = 1, lowest = INFINITY, plateau = INFINITY;
+  int update = 0, waited = 0;
+  const auto rate = [&] {
+    return 0.3 * scale *
+           (update < 3 ? (update + 1) / 3. : (1 + std::cos(M_PI * (update - 3) / 60)) / 2);
+  };
+  const auto averaged = [&] { return update > last_old_update ? live.size() : parameters; };
+  for (int epoch = 0; epoch < 10; ++epoch) {
+    double total = 0;
+    int batches = 0;
+    for (const auto& [input, target] :
+         tl::Loader(tl::tensors(x, y), {.batch_size = 8, .shuffle = true, .seed = 5})
+             .epoch(epoch)) {
+      const auto summed =
+          torch::cross_entropy_loss(net->forward(input + 0.1 * uniform(input.sizes())), target) *
+          input.size(0);
+      total += summed.item<double>();
+      (summed / (batches < 4 ? 16 : 12)).backward();
+      if (++batches % 2 == 1) continue;
+      adam.param_groups()[0].options().set_lr(rate());
+      adam.step();
+      adam.zero_grad();
+      const auto now = copies();
+      if (++update == 1) average = now;
+      const double decay = update > last_old_update ? std::min(0.6, update / (update + 9.)) : 0.6;
+      for (std::size_t i = 0; i < now.size(); ++i)
+        average[i] = i < averaged() ? now[i].lerp(average[i], decay) : now[i];
+    }
+    const auto trained = copies();
+    put(average, averaged());
+    net->eval();
+    for (const auto& part : vx.split(16))
+      uniform(part.sizes());  // the step draws in validation too
+    const auto loss = torch::cross_entropy_loss(net->forward(vx), vy).item<double>();
+    net->train();
+    if (loss < lowest) best = copies();
+    lowest = std::min(lowest, loss);
+    put(trained, live.size());
+    if (plateau - loss > 0.05) {
+      plateau = loss;
+      waited = 0;
+    } else if (++waited == 2) {
+      scale /= 2;
+      waited = 0;
+    }
+    series["train/loss"].push_back(total / 44);
+    series["train/count"].push_back(update - 1);
+    series["valid/loss"].push_back(loss);
+  }
+
+  tl::State values;
+  if (restores_best) put(best, live.size());
+  values.set("weights", nn::utils::parameters_to_vector(net->parameters()).detach());
+  put(average, averaged());
+  values.set("average", nn::utils::parameters_to_vector(net->parameters()).detach());
+  values.set("variance", live.back());
+  values.set("numbers", std::vector{rate(), lowest, 10 * y.sum().item<double>()});
+  for (const auto& [name, list] : series) values.set(name, list);
+  return values;
 }
 
 void resume(const fs::path& data, const fs::path& scratch, const std::string& name) {
@@ -152,12 +229,14 @@ void resume(const fs::path& data, const fs::path& scratch, const std::string& na
   fs::copy(data / (name + ".safetensors"), scratch / name / kept);
   const auto outcome = long_run(scratch / name, name == "two_fits");
   expect(outcome.steps == 2 * (30 - 14), name + " does not go on from its checkpoint");
+  expect(std::ranges::equal(flattened(outcome.values), flattened(plain_run(name == "one_fit", 14)),
+                            near),
+         name + " ends with other values");
+  // What release 0.1 itself ended with.
   std::ifstream file(data / (name + ".txt"));
-  double wanted = 0;
-  for (const double value : flattened(outcome.values)) {
-    expect(file >> wanted && near(value, wanted), name + " ends with other values");
-  }
-  expect(!(file >> wanted), name + " ends with fewer values");
+  const std::vector<double> recorded(std::istream_iterator<double>(file), {});
+  expect(std::ranges::equal(flattened(plain_run(name == "one_fit", 30)), recorded, near),
+         "the plain loop is not that of " + name);
 }
 
 struct Pair {
@@ -443,12 +522,7 @@ void check(const fs::path& data, const fs::path& scratch) {
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
   torch::set_num_threads(1);
-  if (words.at(0) == "write") {
-    for (const auto* name : {"one_fit", "two_fits"})
-      release_0_1::write(words.at(1), words.at(2), name);
-  } else {
-    release_0_1::check(words.at(1), words.at(2));
-  }
+  release_0_1::check(words.at(0), words.at(1));
   std::cout << "release 0.1 holds\n";
   return 0;
 } catch (const std::exception& error) {

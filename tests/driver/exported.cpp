@@ -12,7 +12,8 @@ using Named = std::map<std::string, Tensor>;
 
 /// `model=` and, if it is given, `evaluation=`.
 tl::Exported exported_of(const Arguments& arguments) {
-  if (arguments.text("evaluation").empty()) return tl::Exported(arguments.path("model"));
+  if (arguments.text("evaluation").empty())
+    return tl::Exported(arguments.path("model"), {.unchecked = arguments.number("unchecked") != 0});
   return {arguments.path("model"), arguments.path("evaluation")};
 }
 

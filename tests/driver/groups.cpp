@@ -1,3 +1,4 @@
+#include <thread>
 #include <torchloop/distributed.hpp>
 
 #include "tests/driver/driver.hpp"
@@ -287,6 +288,34 @@ void embedded(const Arguments& arguments) {
   MPI_Comm_free(&half);
   MPI_Finalize();  // with the runtime still alive
 }
+
+/// A host at MPI's lowest thread level, and tensors that are larger than one call of MPI may be.
+void mpi_limits(const Arguments& arguments) {
+  MPI_Init(nullptr, nullptr);
+  const auto group = tl::join(MPI_COMM_WORLD);
+  tl::detail::MpiCommunicator communicator(MPI_COMM_WORLD, {}, /*most=*/5);
+  const auto numbers = torch::arange(7 * group.size()).view({-1, 7}) + 100 * group.rank();
+  const auto all = torch::zeros_like(numbers), own = torch::zeros_like(numbers[0]);
+  communicator.all_gather(all, numbers[0])();
+  communicator.reduce_scatter(own, numbers)();
+  const auto list = [](const Tensor& tensor) {
+    return std::vector(tensor.data_ptr<std::int64_t>(),
+                       tensor.data_ptr<std::int64_t>() + tensor.numel());
+  };
+  nlohmann::json results{{"all_gather", list(all)}, {"reduce_scatter", list(own)}};
+  const auto attempt = [&](const char* name, const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const tl::Failure& failure) {
+      results[name] = failure.what();
+    }
+  };
+  std::thread([&] { attempt("other_thread", [&] { communicator.all_reduce(own)(); }); }).join();
+  attempt("accelerator",
+          [&] { const tl::Runtime rt({.device = simulated::device(), .group = group}); });
+  report(arguments, group.rank(), results, nn::Module());
+  MPI_Finalize();
+}
 #endif
 
 }  // namespace
@@ -299,6 +328,7 @@ Commands group_commands() {
                     {"phases", phases}};
 #ifdef TORCHLOOP_WITH_MPI
   commands["embedded"] = embedded;
+  commands["mpi_limits"] = mpi_limits;
 #endif
   return commands;
 }

@@ -30,8 +30,7 @@ enum class Break : std::uint8_t { signal, exception, kill };
 
 /// Counts the moments at which a program can break, and breaks it at one of them.
 struct Fuse {
-  void burn(bool inside_fit = true) {
-    if (!inside_fit && !between_fits) return;
+  void burn() {
     if (moments++ != breaks_at) return;
     if (kind == Break::exception) throw std::domain_error("the break");
     static_cast<void>(std::raise(kind == Break::signal ? SIGTERM : SIGKILL));
@@ -40,13 +39,12 @@ struct Fuse {
   std::int64_t breaks_at = -1;
   Break kind = Break::kill;
   std::int64_t moments = 0;
-  bool between_fits = true;
 };
 
 struct AtEveryHook : tl::Callback {
   explicit AtEveryHook(Fuse& given) : fuse(given) {}
 
-  void on_setup(tl::Run&) override { fuse.burn(/*inside_fit=*/false); }
+  void on_setup(tl::Run&) override { fuse.burn(); }
   void on_fit_begin(tl::Run&) override { fuse.burn(); }
   void on_epoch_begin(tl::Run&) override { fuse.burn(); }
   void on_batch_end(tl::Run&) override { fuse.burn(); }
@@ -122,7 +120,7 @@ struct StopAt : tl::Callback {
   bool stopping = false;
 };
 
-/// Keeps no state, so its stop holds only where the program breaks inside a fit.
+/// Keeps no state, so its stop holds only until the program has ended.
 struct StopOnceAt : tl::Callback {
   explicit StopOnceAt(std::int64_t given) : update(given) {}
 
@@ -131,6 +129,37 @@ struct StopOnceAt : tl::Callback {
   }
 
   std::int64_t update;
+};
+
+bool stops_once(std::int64_t seed) { return seed % 4 == 3; }
+
+/// The counts at which the last fit ended, from which the next one's totals are drawn.
+struct Counts : tl::Callback {
+  void on_fit_end(tl::Run& run) override { on_fit_abort(run); }
+  void on_fit_abort(tl::Run& run) noexcept override {
+    epochs = std::max(epochs, run.epochs() + 1);
+    updates = std::max(updates, run.updates());
+  }
+
+  std::int64_t epochs = 0, updates = 0;
+};
+
+/// Four samples of a series. All windows have one type and size.
+struct Window {
+  std::int64_t size() const { return 4; }
+  tl::Batch get(std::int64_t index, torch::Generator&) const {
+    const auto row = (first + index) % series.input.size(0);
+    return {series.input[row], series.target[row]};
+  }
+  tl::Batch series;
+  std::int64_t first;
+};
+
+struct Rollout {
+  std::vector<Tensor> rewards;
+  std::map<std::string, Tensor> latest;
+  std::int64_t steps = 0;
+  auto tensors() { return std::tie(rewards, latest, steps); }
 };
 
 struct Jittered {
@@ -153,9 +182,14 @@ tl::Batch random_samples(Dice& dice) {
 class Program {
  public:
   Program(std::int64_t seed, fs::path out, Fuse& fuse, bool save_frozen)
-      : dice_(seed), out_(std::move(out)), fuse_(fuse), options_{.save_frozen = save_frozen} {
+      : dice_(seed),
+        out_(std::move(out)),
+        fuse_(fuse),
+        options_{.save_frozen = save_frozen},
+        stops_once_(stops_once(seed)) {
     if (seed % 3 == 0) net_->parameters()[0].requires_grad_(false);
-    fuse_.between_fits = seed % 4 != 3;
+    rt_.track("target", target_);
+    rt_.track("rollout", rollout_);
   }
 
   void run() {
@@ -170,9 +204,9 @@ class Program {
       const auto history = train(validates);
       interrupted_ = history.stopped_by() == "StopOnSignal";
       results.push_back({as_json(history), history.stopped_by()});
-      fuse_.burn(/*inside_fit=*/false);
+      fuse_.burn();
       // Without the earlier fits' checkpoints, only the end is promised to be the same.
-      if (keep_fits_ > 0 || fit + 1 == fits) {
+      if (keeps_fits() || fit + 1 == fits) {
         tl::save_weights(net_, out_ / c10::str("weights-", fit, ".safetensors"));
       }
     }
@@ -184,20 +218,20 @@ class Program {
 
   void change_things(std::int64_t fit) {
     const auto best = folder_ / "best.safetensors";
-    rolled_back_ = dice_.one_in(5) && watched_best_ && optimizers_.size() == optimizers_at_best_ &&
-                   !added_model_;
+    const bool rolls_back = dice_.one_in(5) && watched_best_ &&
+                            optimizers_.size() == optimizers_at_best_ && !added_model_;
     // After a signal the fits that were to write it have not run.
-    if (rolled_back_ && fs::exists(best) && !interrupted_) rt_.load(best);
+    if (rolls_back && fs::exists(best) && !interrupted_) rt_.load(best);
     if (dice_.one_in(3) && average_ != nullptr) average_->apply();
     if (dice_.one_in(2)) net_->parameters()[0].requires_grad_(dice_.one_in(2));
     if (dice_.one_in(2)) net_->parameters().back().detach().add_(0.1 * torch::randn({3}));
     if (dice_.one_in(3)) opt().scale_lr(0.5);
     if (dice_.one_in(3)) opt()->param_groups()[0].options().set_lr(0.02);
-    if (dice_.one_in(4)) opt().schedule(tl::cosine({.updates = 40}));
+    if (dice_.one_in(4)) opt().schedule(tl::cosine({.updates = 40, .floor = 0.1}));
     if (dice_.one_in(5)) {
       // Its weights can be had again only from the earlier fit's checkpoint.
       teacher_ = rt_.model(c10::str("teacher", fit), layers(),
-                           keep_fits_ > 0 ? options_ : tl::ModelOptions());
+                           keeps_fits() ? options_ : tl::ModelOptions());
       tl::copy_weights(net_, *teacher_);
       (*teacher_)->eval();
       added_model_ = true;
@@ -210,21 +244,26 @@ class Program {
                               ? rt_.optimizer<tl::AdamW>(name, net_, {.lr = 0.05})
                               : rt_.optimizer<torch::optim::SGD>(
                                     name, net_, torch::optim::SGDOptions(0.1).momentum(0.9)));
-    if (dice_.one_in(2)) opt().schedule(tl::warmup(3, tl::linear({.updates = 60})));
+    if (dice_.one_in(2)) opt().schedule(tl::warmup(3, tl::linear({.updates = 60, .floor = 0.1})));
   }
 
   void new_trainer(std::int64_t fit, bool validates) {
     if (dice_.one_in(2)) trainers_.clear();
-    auto& trainer = trainers_.emplace_back(rt_, [this](tl::Step& step, const tl::Batch& batch) {
-      fuse_.burn();
-      const auto scores = net_(batch.input + 0.01 * torch::rand({4}));
-      auto loss = tl::cross_entropy(scores, batch.target);
-      if (teacher_) loss = loss + 0.1 * tl::mse(scores, (*teacher_)(batch.input).detach());
-      step.minimize(opt(), loss);
-      step.mean("loss", loss);
-    });
+    auto& trainer = trainers_.emplace_back(
+        rt_, [this, in_place = dice_.one_in(3)](tl::Step& step, const tl::Batch& batch) {
+          fuse_.burn();
+          if (in_place) batch.input.mul_(0.8);
+          const auto scores = net_(batch.input + 0.01 * torch::rand({4})) + 0.1 * target_;
+          auto loss = tl::cross_entropy(scores, batch.target);
+          if (teacher_) loss = loss + 0.1 * tl::mse(scores, (*teacher_)(batch.input).detach());
+          step.minimize(opt(), loss);
+          step.mean("loss", loss);
+          step.mean("margin", scores.gather(1, batch.target.unsqueeze(1)).mean() - scores.mean());
+        });
     if (fit == 0 || dice_.one_in(2)) folder_ = out_ / c10::str("checkpoints-", fit);
-    const std::string metric = validates && !dice_.one_in(4) ? "valid/loss" : "train/loss";
+    const auto goal = dice_.one_in(3) ? tl::Goal::maximize : tl::Goal::automatic;
+    const auto metric = c10::str(validates && !dice_.one_in(4) ? "valid/" : "train/",
+                                 goal == tl::Goal::maximize ? "margin" : "loss");
     watched_best_ = dice_.one_in(2);
     optimizers_at_best_ = optimizers_.size();
     added_model_ = false;
@@ -242,6 +281,7 @@ class Program {
                               .keep = dice_.from(1, 2),
                               .resume = true,
                               .best = watched_best_ ? metric : "",
+                              .goal = goal,
                               .keep_fits = keep_fits_}));
     add(1, tl::StopOnSignal());
     add(1, AtEveryHook(fuse_));
@@ -249,32 +289,34 @@ class Program {
     add(1, tl::CsvLog(out_ / c10::str("log-", fit, ".csv")));
     add(2, tl::TensorBoardLog(out_ / c10::str("board-", fit)));
     add(2, tl::EarlyStopping({.metric = metric,
+                              .goal = goal,
                               .patience = dice_.from(1, 2),
                               .min_delta = 0.02,
                               .restore_best = !dice_.one_in(4)}));
     add(2, tl::ReduceOnPlateau(
-               opt(), {.metric = metric, .patience = 1, .min_delta = 0.05, .factor = 0.5}));
+               opt(),
+               {.metric = metric, .goal = goal, .patience = 1, .min_delta = 0.05, .factor = 0.5}));
     add(2, tl::WeightAverage({.decay = 0.7}));
     add(5, tl::WeightAverage({.decay = 0.3}));
     add(3, tl::GradientNorm(opt()));
     add(3, tl::StopOnNonFinite());
     add(3, Meddler(nn::Sequential(net_.ptr()), dice_));
     add(3, Reporter());
-    if (fuse_.between_fits) add(4, StopAt(dice_.from(1, 12)));
+    if (!stops_once_) add(4, StopAt(dice_.from(1, 12)));
     else add(2, StopOnceAt(dice_.from(1, 12)));
     for (const auto& callback : callbacks) trainer.add(callback);
+    trainer.add(counts_);
   }
 
   tl::History train(bool validates) {
     tl::FitOptions options{
         .accumulate = dice_.from(1, 2),
         .validate_every_updates = validates && dice_.one_in(3) ? dice_.from(1, 4) : 0};
-    // These grow as totals do, but a fit may still find that it has nothing to do.
-    epochs_ += dice_.from(1, 3);
-    updates_ += dice_.from(1, 9);
-    const auto limits = rolled_back_ ? 0 : dice_.from(0, 4);
-    if (limits == 1 || limits == 2 || limits == 4) options.epochs = epochs_;
-    if (limits == 3 || limits == 4) options.updates = updates_;
+    const auto epochs = dice_.from(1, 3), updates = dice_.from(1, 9), limits = dice_.from(0, 7);
+    if (limits == 1 || limits == 2 || limits == 4) options.epochs = counts_->epochs + epochs;
+    if (limits == 3 || limits == 4) options.updates = counts_->updates + updates;
+    if (limits == 5) options.more_epochs = epochs;
+    if (limits == 6 || limits == 7) options.more_updates = updates - 1;
 
     auto& trainer = trainers_.back();
     const tl::Loader valid(tl::tensors(valid_.input, valid_.target), {.batch_size = 8});
@@ -286,15 +328,52 @@ class Program {
     std::vector<tl::Batch> batches;
     for (const auto& batch : rows.epoch(0)) batches.push_back(batch);
 
-    const auto kind = dice_.from(0, validates ? 3 : 4);
-    if (kind <= 1) return fit(rows);
+    const auto kind = dice_.from(0, validates ? 5 : 8);
+    if (kind == 0) return fit(rows);
+    if (kind == 1)
+      return fit(tl::Loader(tl::tensors(train_.input, train_.target), {.batch_size = 4}));
     if (kind == 2) return fit(batches);
     if (kind == 3) return fit(tl::Loader(Jittered{train_}, shuffled));
+    if (kind <= 5) return slide_window(trainer, validates);
+    return control(trainer, options, batches);
+  }
+
+  /// With curves, the history soon grows so large that earlier fits' checkpoints leave it out.
+  tl::History slide_window(tl::Trainer<>& trainer, bool validates) {
+    tl::FitOptions options{.log_every_updates = dice_.from(0, 1)};
+    if (dice_.one_in(2)) options.more_epochs = dice_.from(1, 2);
+    else options.more_updates = dice_.from(1, 5);
+    const bool schedules = dice_.one_in(2);
+    tl::History history;
+    for (std::int64_t first = 0, windows = dice_.from(2, 7); first < windows; ++first) {
+      if (schedules) opt().schedule(tl::cosine({.updates = 4, .floor = 0.1}));
+      const tl::Loader window(Window{train_, first}, {.batch_size = 2}),
+          next(Window{train_, first + 4}, {.batch_size = 4});
+      history = validates ? trainer.fit(window, next, options) : trainer.fit(window, options);
+      fuse_.burn();
+      if (keeps_fits())
+        std::ofstream(out_ / c10::str("weights-window-", windows_++)) << net_->parameters().back();
+    }
+    return history;
+  }
+
+  tl::History control(tl::Trainer<>& trainer, const tl::FitOptions& options,
+                      const std::vector<tl::Batch>& batches) {
+    const auto steps = options.accumulate == 1 ? dice_.from(1, 2) : 1;
     for (trainer.begin(3, options); !trainer.finished();) {
-      trainer.step(batches.at(static_cast<std::size_t>(opt().updates()) % batches.size()));
+      const auto chosen = torch::randint(std::ssize(batches), {}).item<std::int64_t>();
+      for (int step = 0; step < steps; ++step)
+        trainer.step(batches.at(static_cast<std::size_t>(chosen)));
+      fuse_.burn();
+      target_.lerp_(net_->parameters().back().detach(), 0.3).add_(0.01 * torch::randn({3}));
+      rollout_.rewards.push_back(target_.sum());
+      rollout_.latest[std::to_string(++rollout_.steps % 3)] = rollout_.rewards.front() + target_;
+      target_ += 0.01 * rollout_.latest.begin()->second;
     }
     return trainer.end();
   }
+
+  bool keeps_fits() const { return keep_fits_ > 0; }
 
   static nn::Sequential layers() {
     return nn::Sequential{nn::Linear(4, 6), nn::BatchNorm1d(6), nn::Dropout(0.2), nn::Tanh(),
@@ -305,7 +384,8 @@ class Program {
   fs::path out_, folder_;
   Fuse& fuse_;
   tl::ModelOptions options_;
-  std::int64_t keep_fits_ = dice_.one_in(4) ? 0 : 4;
+  bool stops_once_;
+  std::int64_t keep_fits_ = dice_.one_in(4) ? 0 : tl::CheckpointingOptions().keep_fits;
   tl::Runtime rt_{{.device = "cpu", .seed = 0}};
   tl::Model<nn::SequentialImpl> net_ = rt_.model("net", layers(), options_);
   std::optional<tl::Model<nn::SequentialImpl>> teacher_;
@@ -313,9 +393,12 @@ class Program {
   std::shared_ptr<tl::WeightAverage> average_;
   std::vector<tl::Trainer<>> trainers_;
   tl::Batch train_, valid_;
-  std::int64_t epochs_ = 0, updates_ = 0;
+  Tensor target_ = torch::zeros({3});
+  Rollout rollout_;
+  std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();
+  std::int64_t windows_ = 0;
   std::size_t optimizers_at_best_ = 0;
-  bool watched_best_ = false, added_model_ = false, rolled_back_ = false, interrupted_ = false;
+  bool watched_best_ = false, added_model_ = false, interrupted_ = false;
 };
 
 struct Quiet : c10::WarningHandler {
@@ -370,7 +453,7 @@ void programs(const Arguments& arguments) {
             seed, out / "broken", {dice.from(0, most - 1), static_cast<Break>(dice.from(0, 2))});
         breaks += broke ? 1 : 0;
         // Running a program again that has ended would take it past a `StopOnceAt`.
-        ended = !broke && !whole.between_fits;
+        ended = !broke && stops_once(seed);
       }
       if (!ended) Program(seed, out / "broken", last, saves_frozen(seed)).run();
     } catch (const std::exception& error) {

@@ -146,6 +146,11 @@ void without_group(const Arguments&) {
   std::cout << tl::Runtime({.device = "cpu"}).describe() << '\n';
 }
 
+/// Returns without waiting for a save to `path=`.
+void save_and_leave(const Arguments& arguments) {
+  tl::Runtime({.device = "cpu"}).save(arguments.path("path"), {.background = true});
+}
+
 void describe(const Arguments& arguments) {
   std::cout << tl::Runtime({.device = arguments.text("device", "cpu"), .group = join(arguments)})
                        .describe() +
@@ -158,6 +163,7 @@ Commands run_commands() {
   return {{"long_run", long_run},
           {"without_group", without_group},
           {"describe", describe},
+          {"save_and_leave", save_and_leave},
           {"unload_plugins", unload_plugins}};
 }
 

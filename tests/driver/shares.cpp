@@ -193,6 +193,37 @@ void shares(const Arguments& arguments) {
       run.update(held);
     });
   }
+  for (const bool alike : {true, false}) {
+    attempt(alike ? "own_batches_alike" : "own_batches_ahead", [&](const Summing& run) {
+      const auto own = [&](std::int64_t rows) {
+        return tl::Batch{torch::full({rows}, rank + 1, torch::kFloat)};
+      };
+      const std::vector batches{own(1 + rank), own(alike ? 2 + 2 * rank : 2 - rank)};
+      tl::Batch held;
+      for (const auto& batch : run.rt.batches(batches)) {
+        if (held.input.defined()) run.update(held);
+        held = batch;
+      }
+      run.update(held);
+    });
+  }
+  attempt("copies_afterwards", [](const Summing& run) {
+    tl::Batch copy;
+    for (const auto& batch : run.rt.batches(multiples(3, 3))) copy = {batch.input + 0};
+    run.update(copy);
+  });
+  attempt("summed_lambda", [](const Summing& run) {
+    const auto net = run.rt.model("linear", nn::Linear(1, 1));
+    const auto summed = [](const Tensor& output, const Tensor& target) {
+      return (output - target).square().sum();
+    };
+    tl::Trainer(run.rt, tl::supervised(net, run.rt.optimizer<tl::SGD>("own", net), summed))
+        .fit(Rows(tl::tensors(torch::ones({4, 1}), torch::full({4, 1}, 9.)), {.batch_size = 2}));
+  });
+  attempt("nan_on_one", [](const Summing& run) {
+    run.opt.clip_norm(100);
+    run.fit(Rows(tl::tensors(torch::tensor({1.F, NAN, 2.F, 4.F})), {.batch_size = 2}));
+  });
   attempt("nested", [](const Summing& run) {
     for (const auto& outer : run.rt.batches(multiples(6, 3))) {
       for (const auto& inner : run.rt.batches(multiples(2, 2))) run.update(inner);

@@ -82,6 +82,8 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "collected_with_weights": 4.5 + 12,
             "beside_a_collected_set": 3 + 10.5,
             "ahead_alike": 3 + 12 + 21,
+            "own_batches_alike": 2 * (1 + 2 * 2) / 3,
+            "nan_on_one": 3,
             "nested": 3 + 12 + 2 * 1.5,
             "in_turn": 3 + 12 + 1.5 + 7.5,
             "interleaved_alike": 2 * (3 + 12),
@@ -94,6 +96,9 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "collected_unlike": "Give backward a .weight",
             "interleaved_unlike": "Give backward a .weight",
             "ahead_unlike": "Give backward a .weight",
+            "own_batches_ahead": "Give backward a .weight",
+            "copies_afterwards": "Give backward a .weight",
+            "summed_lambda": "tl::WeightedMean",
             "resized_buffer": "rank 1 has net/cache Float[1002]",
             "batch_norm_share": "drop_last",
             "batch_norm_slice": "micro_batch",
@@ -234,6 +239,30 @@ def test_launchers_are_told_by_their_variables():
         "rank" not in drive("without_group", env={"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}).stdout
     )
     assert "rank" not in drive("describe", engine="alone", env=step).stdout
+
+
+def test_inherited_variables_never_make_each_process_the_first():
+    assert "RANK is not set" in drive("describe", env={"WORLD_SIZE": "4"}, status=1).stderr
+    for inherited in (
+        {"RANK": "0", "WORLD_SIZE": "1"},
+        {"RANK": "0", "WORLD_SIZE": "2"},
+        {"WORLD_SIZE": "2"},
+    ):
+        printed = drive("describe", mpirun(2), env=inherited).stdout
+        assert "rank 0 of 2" in printed
+        assert "rank 1 of 2" in printed
+    inside = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "job"}
+    assert "WORLD_SIZE is 1" in drive("describe", mpirun(2), env=inside, status="failure").stderr
+
+
+def test_mpi_sends_more_than_one_call_can_and_heeds_its_thread_level(tmp_path):
+    drive("mpi_limits", mpirun(3), out=tmp_path, device="sim")
+    for rank in range(3):
+        found = results(tmp_path, rank)
+        assert found["all_gather"] == [100 * other + i for other in range(3) for i in range(7)]
+        assert found["reduce_scatter"] == [300 + 3 * (7 * rank + i) for i in range(7)]
+        assert "MPI_THREAD_SERIALIZED" in found["other_thread"]
+        assert "MPI_THREAD_SERIALIZED" in found["accelerator"]
 
 
 def test_the_main_job_on_two_ranks(tmp_path):

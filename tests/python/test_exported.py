@@ -149,60 +149,63 @@ def test_a_submodule_follows_its_own_mode_and_any_layout(tmp_path):
     assert load_file(tmp_path / "out/0.safetensors")["body.1.num_batches_tracked"] == 0
 
 
-def test_modes_that_one_graph_cannot_show_warn_or_take_a_second_archive(tmp_path):
+def test_modes_that_one_graph_cannot_show_fail_or_take_a_second_archive(tmp_path):
     case = Case(tmp_path, convolutional(depth=0.3))
     case.architecture.export(tmp_path / "eval.pt2", training=False)
-    case.train("one")
+    case.train("unchecked", unchecked=1)
+    case.train("one", status=1)
     assert case.errors.count("draws random numbers (aten::bernoulli_) in evaluation too") == 1
-    case.train("eval", model=tmp_path / "eval.pt2")
+    case.train("eval", model=tmp_path / "eval.pt2", status=1)
     assert case.errors.count("was exported in eval mode") == 1
-    case.train("twice", evaluation=tmp_path / "model.pt2")
+    case.train("twice", evaluation=tmp_path / "model.pt2", status=1)
     assert "Export model.eval() for it" in case.errors
     case.assert_as_in_python(case.train(outputs=1, evaluation=tmp_path / "eval.pt2"))
     assert "Exported" not in case.errors
 
 
-def test_a_submodules_mode_that_the_graph_cannot_follow_warns(tmp_path):
+def test_a_submodules_mode_that_the_graph_cannot_follow_is_refused(tmp_path):
     inputs = lambda batch, _: {"input": torch.randn(batch, 3, 8, 8)}  # noqa: E731
     nested = lambda: Architecture(nn.Sequential(Convolutional(depth=0.3)), inputs, {"input": (0,)})  # noqa: E731
     case = Case(tmp_path, nested)
     case.architecture.export(tmp_path / "eval.pt2", training=False)
-    case.train(resting="0", evaluation=tmp_path / "eval.pt2")
+    case.train(resting="0", evaluation=tmp_path / "eval.pt2", status=1)
     assert case.errors.count("0 is in eval mode, but its graph") == 1
 
 
-def test_a_frozen_norm_stays_so_and_a_decomposed_archive_warns(tmp_path):
+def test_a_frozen_norm_stays_so_and_a_decomposed_archive_is_refused(tmp_path):
     case = Case(tmp_path, convolutional())
     model, shapes = case.architecture.model, {"x": {0: torch.export.Dim.DYNAMIC}}
     model.body[1].eval()
     program = torch.export.export(model, (), case.batches[0], dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "model.pt2")
     torch.export.save(program.run_decompositions(), tmp_path / "decomposed.pt2")
-    case.train("decomposed", model=tmp_path / "decomposed.pt2")
+    case.train("decomposed", model=tmp_path / "decomposed.pt2", status=1)
     assert case.errors.count("run_decompositions") == 1
-    case.train("woken", waking="body.1")
+    case.train("woken", waking="body.1", status=1)
     assert case.errors.count("body.1 is in training mode, but its graph") == 1
     case.assert_as_in_python(case.train(outputs=1), resting="body.1")
     assert "Exported" not in case.errors
 
 
 @pytest.mark.parametrize(
-    ("how", "training", "warning"),
+    ("how", "training", "failure"),
     [
         ("trace", True, "traced in training mode"),
-        ("trace", False, "traced in eval mode"),
+        ("trace", False, None),
         ("script", True, None),
     ],
 )
-def test_a_traced_module_warns_of_its_mode(tmp_path, how, training, warning):
+def test_a_traced_module_is_refused_in_another_mode(tmp_path, how, training, failure):
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 1)).train(training)
     data = {"x": torch.randn(20, 3), "y": torch.randn(20, 1)}
     module = torch.jit.trace(model, data["x"]) if how == "trace" else torch.jit.script(model)
     module.save(tmp_path / "script.pt")
     files = {name: tmp_path / f"{name}.safetensors" for name in ("input", "output", "save")}
     save_file(data, files["input"])
-    errors = drive("script", script=tmp_path / "script.pt", **files).stderr
-    assert errors.count(warning or "traced") == (1 if warning else 0)
+    errors = drive(
+        "script", script=tmp_path / "script.pt", status=int(bool(failure)), **files
+    ).stderr
+    assert errors.count(failure or "traced") == (1 if failure else 0)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])

@@ -77,7 +77,7 @@ def test_tensorboard_reads_each_point_once(unbroken, killed):
 
 def test_python_opens_a_checkpoint(unbroken):
     with safe_open(max(unbroken.glob("checkpoint-*")), "np") as file:
-        assert file.metadata()["torchloop"] == "2"
+        assert file.metadata()["torchloop"] == "3"
         assert file.get_tensor("model/net/0.weight").shape == (16, 4)
         assert (
             file.get_tensor("optimizer/opt/state/net/0.weight/step") == results(unbroken)["updates"]
@@ -101,3 +101,10 @@ def test_an_interrupt_saves_though_it_also_ends_the_reader_of_the_output(tmp_pat
     os.close(writer)
     assert results(tmp_path)["stopped_by"] == "StopOnSignal"
     assert (tmp_path / "checkpoint-00000007.safetensors").exists()
+
+
+def test_a_last_background_save_that_fails_ends_the_program_with_its_cause(tmp_path):
+    drive("save_and_leave", path=tmp_path / "state")
+    assert (
+        "was not written" in drive("save_and_leave", path=tmp_path / "state/below", status=1).stderr
+    )

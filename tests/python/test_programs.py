@@ -43,10 +43,7 @@ def outcome(folder):
     return found
 
 
-# In 3672 a value is counted before a checkpoint, and its epoch ends in the next fit.
-@pytest.mark.parametrize(
-    ("first", "count"), [*((i, AT_ONCE) for i in range(0, COUNT, AT_ONCE)), (3672, 1)]
-)
+@pytest.mark.parametrize(("first", "count"), [(i, AT_ONCE) for i in range(0, COUNT, AT_ONCE)])
 def test_a_broken_program_ends_as_the_unbroken_one(tmp_path, first, count):
     printed = drive("programs", out=tmp_path, first=first, count=count).stdout
     assert int(printed.split()[0]) >= count

@@ -25,7 +25,7 @@ EXAMPLES = {
 
 
 def test_its_program_passes_and_its_checkpoints_resume(tmp_path):
-    done = run(BUILD / "bin/release_0_1", "check", ROOT / "tests/compat/data_0_1", tmp_path)
+    done = run(BUILD / "bin/release_0_1", ROOT / "tests/compat/data_0_1", tmp_path)
     assert "release 0.1 holds" in done.stdout
 
 

@@ -36,7 +36,9 @@ def compile_text(folder, text, precompiled=True, status=0):
         entry["command"] for entry in entries if "/libtorch_header.cpp.o" in entry["command"]
     )
     command = command.partition(" -o ")[0]
-    if not precompiled:
+    if precompiled:
+        command += " -DTORCHLOOP_PRECOMPILED -Wfatal-errors"
+    else:
         command = command.partition(" -Winvalid-pch")[0]
     (folder / "snippet.cpp").write_text(text)
     return run(
@@ -73,7 +75,18 @@ def test_callbacks_use_only_what_users_have():
     assert "detail" not in (LIBRARY / "callbacks/weight_average.hpp").read_text()
 
 
-@pytest.mark.parametrize("header", sorted(path.name for path in LIBRARY.glob("*.hpp")))
+def headers_that_the_build_starts_with():
+    units = includes(ROOT / "tests/support/everything.cpp")[:2]
+    library = [
+        includes(path)[0] for path in (ROOT / "cmake/precompiled.cpp", LIBRARY / "torchloop.hpp")
+    ]
+    return {name.removeprefix("torchloop/") for name in units + library}
+
+
+@pytest.mark.parametrize(
+    "header",
+    sorted({path.name for path in LIBRARY.glob("*.hpp")} - headers_that_the_build_starts_with()),
+)
 def test_a_public_header_compiles_alone(tmp_path, header):
     compile_text(tmp_path, f"#include <torchloop/{header}>\n", precompiled=False)
 
@@ -104,6 +117,21 @@ def test_the_first_error_says_what_is_wrong(tmp_path, mistake, advice):
         tmp_path, f"{PRELUDE}void f(tl::Runtime rt) {{ {mistake} }}\n", status="failure"
     )
     assert advice in next(line for line in errors.splitlines() if "error:" in line)
+
+
+def test_the_manual_lists_every_warning():
+    manual = (ROOT / "docs/limits.md").read_text().partition("## Warnings")[2].partition("\n## ")[0]
+    quoted = re.findall(r"^\| `(.*?)` \|", manual, re.MULTILINE)
+    calls = [
+        "".join(re.findall(r'"((?:\\.|[^"\\])*)"', call))
+        for path in LIBRARY.rglob("*.hpp")
+        for call in re.findall(
+            r"(?:TORCH_WARN|warnings\.give|  warn_once)\((.*?)\);\n", path.read_text(), re.DOTALL
+        )
+    ]
+    texts = [text for text in calls if text]
+    assert [text for text in texts if not any(words in text for words in quoted)] == []
+    assert len(quoted) == len(texts)
 
 
 def test_every_snippet_in_the_docs_compiles(tmp_path):

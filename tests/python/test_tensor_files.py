@@ -62,6 +62,21 @@ def test_npz_compressed_or_not(tmp_path, given):
             assert_same(found[key], array)
 
 
+def test_an_npz_whose_last_record_spells_its_own_signature(tmp_path, given):
+    def directory_offset(size):
+        np.savez(given / "at.npz", x=np.zeros(size, np.uint8), y=np.arange(3))
+        return int.from_bytes((given / "at.npz").read_bytes()[-6:-2], "little")
+
+    wanted = 0x06054B50
+    assert directory_offset(wanted - directory_offset(1000) + 1000) == wanted
+    np.savez(given / "comment.npz", y=np.arange(3))
+    with zipfile.ZipFile(given / "comment.npz", "a") as archive:
+        archive.comment = b"PK\5\6" + 30 * b"x"
+    out = copied(tmp_path)
+    for name in ("at", "comment"):
+        assert_same(np.load(out / f"{name}.npz.npz")["y"], np.arange(3))
+
+
 def test_what_pytorch_and_safetensors_write(tmp_path, given):
     import torch
     from safetensors.torch import save_file

@@ -5,6 +5,10 @@
 #undef TORCHLOOP_WITH_CUDA
 #undef TORCHLOOP_WITH_MPI
 #undef TORCHLOOP_WITH_NCCL
+// Each unit also shows that its first header compiles alone.
+#include <torchloop/captured.hpp>
+#else
+#include <torchloop/compiled.hpp>
 #endif
 
 #include <iostream>

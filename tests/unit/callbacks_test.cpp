@@ -73,7 +73,8 @@ TEST_CASE("ReduceOnPlateau lowers the rate, and a resume keeps that") {
   }
 }
 
-TEST_CASE("validation sees the weight average, with the model's own buffers", "[device]") {
+TEST_CASE("validation sees the weight average, which warms up and takes in statistics",
+          "[device]") {
   const OneWeight one({.device = each_device()});
   const auto norm = one.rt.model("norm", nn::BatchNorm1d(1));
   tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch& batch) {
@@ -84,9 +85,12 @@ TEST_CASE("validation sees the weight average, with the model's own buffers", "[
   });
   const auto& average = trainer.add(tl::WeightAverage({.decay = 0.75}));
   const auto history = trainer.fit(Batches(3, filled(2, 10)), Batches{filled(2, 0)});
-  const double expected = (-1 * 0.75 - 2 * 0.25) * 0.75 - 3 * 0.25;
+  const auto averaged = [](double first, double second, double third) {
+    return (first * 2 / 11 + second * 9 / 11) * 3 / 12 + third * 9 / 12;
+  };
+  const double expected = averaged(-1, -2, -3);
   CHECK(history.last("valid/weight") == Approx(expected));
-  CHECK(history.last("valid/running_mean") == Approx(10 * (1 - 0.9 * 0.9 * 0.9)));
+  CHECK(history.last("valid/running_mean") == Approx(averaged(1, 1.9, 2.71)));
   CHECK(one.value() == -3);
   average.apply();
   CHECK(one.value() == Approx(expected));

@@ -269,7 +269,7 @@ TEST_CASE("a checkpoint from a newer torchloop is refused, and is not taken for 
   const auto file = folder / "checkpoint-00000005.safetensors";
   auto bytes = read_file(file);
   const auto [old_text, new_text, message] = GENERATE(table<std::string, std::string, std::string>(
-      {{R"("torchloop":"2")", R"("torchloop":"3")", "format version 3"},
+      {{R"("torchloop":"3")", R"("torchloop":"4")", "format version 4"},
        {R"("fit":"0")", R"("needs":"omitted,wings")", R"(needs "wings")"}}));
   bytes.replace(bytes.find(old_text), old_text.size(), new_text);
   std::uint64_t header = 0;
@@ -310,7 +310,14 @@ TEST_CASE("the kept checkpoint of format version 1 resumes") {
 
   CHECK(history.stopped_by() == "EarlyStopping");
   CHECK(history.series("train/loss") == std::vector<double>{2, 2, 2});
-  CHECK(history.series("valid/weight") == std::vector<double>{-4, -9.625, -15.578125});
+  std::vector<double> averages{-4};
+  double weight = -7, average = (-4 - 7) / 2.;
+  for (int update = 5; update <= 9; ++update) {
+    weight -= (update - 1) % 3 + 1;
+    average = std::lerp(weight, average, std::min(0.5, update / (update + 9.)));
+    if (update % 3 == 0) averages.push_back(average);
+  }
+  CHECK(torch::allclose(torch::tensor(history.series("valid/weight")), torch::tensor(averages)));
   CHECK(one.value() == -18);
   CHECK(extra.item<double>() == Approx(-4.5));
   CHECK(steps == 9);

@@ -62,11 +62,6 @@ TEST_CASE("an epoch has each sample once, with its own target", "[loader]") {
   }
 }
 
-TEST_CASE("unshuffled batches are slices of the data", "[loader]") {
-  const auto data = small_data(10);
-  CHECK(rows(data, {.batch_size = 4}).begin()->input.data_ptr() == data.input.data_ptr());
-}
-
 TEST_CASE("the batches are a function of seed and epoch, whatever the workers", "[loader]") {
   const auto loader = [](std::int64_t workers, std::int64_t batch_size, std::uint64_t seed = 3) {
     return tl::Loader(

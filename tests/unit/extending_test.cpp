@@ -14,7 +14,7 @@ TEST_CASE("WeightAverage, copied under another name, works and resumes", "[devic
       step.minimize(one.opt, one.weight * 1);
       step.mean("weight", one.weight);
     });
-    const auto& average = trainer.add(user::OwnAverage({.decay = 0.75}));
+    const auto& average = trainer.add(user::OwnAverage({.decay = 0.75, .warm_up = false}));
     trainer.add(tl::Checkpointing({.directory = folder.path, .resume = true}));
     const Batches batches{filled(1, 1)};
     CHECK(trainer.fit(batches, batches, {.epochs = epochs}).last("valid/weight") == expected);
@@ -85,7 +85,7 @@ TEST_CASE("sums and broadcasts in a group of one change nothing") {
 TEST_CASE("a callback of one's own saves to one file, and resumes a program of two fits") {
   struct OneFile : tl::Callback {
     explicit OneFile(std::filesystem::path given) : path(std::move(given)) {}
-    void on_setup(tl::Run& run) override { run.resume(path); }
+    void on_setup(tl::Run& run) override { run.resume(path, {.skip_lost_fits = true}); }
     void on_update_end(tl::Run& run) override {
       CHECK_FAILS(run.resume(path), "on_setup");
       run.save();

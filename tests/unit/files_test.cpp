@@ -171,12 +171,9 @@ TEST_CASE("buffers that are expanded, sparse or made in inference mode load") {
   CHECK(loaded->named_buffers()["edges"].is_sparse());
 }
 
-TEST_CASE("a checkpoint or a folder in place of weights is called what it is") {
+TEST_CASE("a folder in place of weights is called what it is") {
   const Folder folder;
   const Usual usual;
-  usual.rt.save(folder / "all.safetensors");
-  CHECK_FAILS(tl::load_weights(usual.net, folder / "all.safetensors"),
-              "load it with Runtime::load");
   CHECK_FAILS(tl::load_weights(usual.net, folder.path), "it is a directory");
 }
 

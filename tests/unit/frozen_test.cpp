@@ -144,16 +144,13 @@ TEST_CASE("a resume on other frozen weights is refused, with nothing changed") {
   CHECK(distance(*same.net, *first.net) == 0);
 }
 
-TEST_CASE("a frozen weight that the program changes is saved, and a shared copy warns") {
+TEST_CASE("a frozen weight that the program changes is saved, and a lost copy is a failure") {
   const Folder folder;
-  const Warnings warnings;
   FineTuning run(torch::kCPU, false), later(torch::kCPU, false);
   run.trainer.add(tl::EarlyStopping());
   run.fit(1);
-  CHECK(warnings.count() == 0);
   run.net->ptr(2)->parameters()[1].add_(1);
-  run.fit(2);
-  CHECK_THAT(warnings.text(), ContainsSubstring("changed net/2.bias"));
+  CHECK_FAILS(run.fit(2), "changed net/2.bias");
   run.rt.save(folder / "saved");
   later.rt.load(folder / "saved");
   CHECK(distance(*later.net, *run.net) == 0);

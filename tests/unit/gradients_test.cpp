@@ -151,27 +151,26 @@ TEST_CASE(
   const bool finite = std::isfinite(size);
   CHECK(first.item<double>() == Approx(finite ? -2 * 0.6 : 0));
   CHECK(second.item<double>() == Approx(finite ? -2 * 0.8 : 0));
-  CHECK(warnings.count() == (finite ? 0U : 1U));
+  CHECK(opt.skipped_updates().value() == (finite ? 0 : 2));
+  CHECK(warnings.count() == 0);
 }
 
-TEST_CASE("a layer that is replaced after the optimizer was made gets one warning with its name") {
+TEST_CASE("a layer that is replaced after the optimizer was made is a failure with its name") {
   const tl::Runtime rt({.device = "cpu"});
   const auto net = rt.model("net", TwoLayers());
-  tl::Trainer trainer(rt,
-                      tl::supervised(net, rt.optimizer<tl::SGD>("opt", net), tl::cross_entropy));
+  const StepFunction step =
+      tl::supervised(net, rt.optimizer<tl::SGD>("opt", net), tl::cross_entropy);
+  tl::Trainer trainer(rt, GENERATE(false, true) ? recorded(step) : step);
   const auto data = rows(small_data(8), {.batch_size = 2});
   if (GENERATE(false, true)) trainer.fit(data);
-  const Warnings warnings;
   net->head = nn::Linear(8, 3);
   if (GENERATE(false, true)) net->replace_module("head", net->head);
-  trainer.fit(data);
-  trainer.fit(data);
-  CHECK(warnings.count() == 1);
-  CHECK_THAT(warnings.text(), ContainsSubstring("net/head.weight"));
+  const auto before = weights(*net);
+  for (int attempt = 0; attempt < 2; ++attempt) CHECK_FAILS(trainer.fit(data), "net/head.weight");
+  CHECK(distance(before, weights(*net)) == 0);
 }
 
-TEST_CASE("parameters that were left out on purpose, or have a new optimizer, get no warning") {
-  const Warnings warnings;
+TEST_CASE("parameters that were left out on purpose, or have a new optimizer, are no failure") {
   const tl::Runtime rt({.device = "cpu"});
   const auto net = rt.model("net", TwoLayers());
   const auto first = rt.optimizer<tl::SGD>("first", net->head);
@@ -179,10 +178,10 @@ TEST_CASE("parameters that were left out on purpose, or have a new optimizer, ge
   first.backward((net(small_data(4).input.requires_grad_()) - teacher(small_data(4).input)).sum());
   first.step();
   net->head = net->replace_module("head", nn::Linear(8, 3));
-  tl::Trainer(rt,
-              tl::supervised(net, rt.optimizer<tl::SGD>("second", net->head), tl::cross_entropy))
-      .fit(Batches{small_data(4)});
-  CHECK(warnings.text().empty());
+  const auto second = rt.optimizer<tl::SGD>("second", net->head);
+  net->register_module("for_later", nn::Linear(8, 3));
+  tl::Trainer(rt, tl::supervised(net, second, tl::cross_entropy)).fit(Batches{small_data(4)});
+  CHECK(second.updates() == 1);
 }
 
 TEST_CASE("BatchNorm on a slice of one sample is a failure that names the options") {

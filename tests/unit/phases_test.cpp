@@ -128,7 +128,7 @@ TEST_CASE("a checkpoint takes effect at the fit that wrote it", "[device]") {
   CHECK_THROWS_AS(run(3), std::domain_error);
   CHECK(run(-1) == -400 - 2 * 10);
   CHECK(folder.names().contains("fit-1.safetensors") == (keep_fits > 0));
-  CHECK(warnings.count() == (keep_fits > 0 ? 0U : 1U));
+  CHECK(warnings.count() == 0);
 }
 
 TEST_CASE("a fit that stopped early stays stopped once the next has begun") {
@@ -175,28 +175,20 @@ TEST_CASE("between two fits, a rerun loads the best checkpoint that the first ru
     run.rt.load(folder / "best.safetensors");
     CHECK(run.value() == -5);
   }
-  CHECK((warnings.text().find("a fit that comes later") != std::string::npos) == (keep_fits == 0));
+  CHECK(warnings.count() == 0);
 }
 
-TEST_CASE("a folder whose checkpoints have other names gets a warning") {
+TEST_CASE("a folder whose checkpoints have other names is not resumed afresh") {
   const Folder folder;
-  const Warnings warnings;
   Phased run;
   run.rt.save(folder / "epoch1.safetensors");
   run.trainer.add(every_update(folder));
-  run.trainer.fit(values({1}));
-  CHECK_THAT(warnings.text(), ContainsSubstring("epoch1.safetensors"));
-}
-
-TEST_CASE("a fit whose limit the trainer has passed says so") {
-  const Warnings warnings;
-  Phased run;
-  for (const int epochs : {3, 3, 2}) {
-    CHECK(warnings.count() == 0);
-    run.trainer.fit(values({1}), {.epochs = epochs});
-  }
-  CHECK_THAT(warnings.text(), ContainsSubstring("Limits are totals"));
-  CHECK(run.value() == -3);
+  for (int attempt = 0; attempt < 2; ++attempt)
+    CHECK_FAILS(run.trainer.fit(values({1})), "epoch1.safetensors");
+  Phased afresh;
+  afresh.trainer.add(tl::Checkpointing({.directory = folder.path}));
+  afresh.trainer.fit(values({1}));
+  CHECK(afresh.value() == -1);
 }
 
 TEST_CASE("the kept checkpoints of format version 2 resume") {
@@ -241,7 +233,7 @@ TEST_CASE("a program's only fit goes on after a stop, and a loop of fits keeps f
   }
   CHECK(looped.names() == std::set<std::string>{".lock", "checkpoint-00000012.safetensors",
                                                 "fit-10.safetensors", "fit-11.safetensors"});
-  CHECK(warnings.count() == 1);
+  CHECK(warnings.count() == 0);
 }
 
 TEST_CASE("a program that was edited goes on from the newest checkpoint") {
@@ -259,9 +251,7 @@ TEST_CASE("a program that was edited goes on from the newest checkpoint") {
   CHECK(run({6, 7}) == -7);
   CHECK(run({2}) == -2);
   CHECK(warnings.count() == 0);
-  CHECK(run({0}) == -7);
-  CHECK_THAT(warnings.text(),
-             ContainsSubstring("fit 1 in") && ContainsSubstring("with other limits"));
+  CHECK_FAILS(run({3}), "has ended with other limits");
 }
 
 TEST_CASE(
@@ -344,7 +334,7 @@ TEST_CASE("the same data in a new Loader goes on inside its epoch") {
 TEST_CASE("the model alone takes no progress from a checkpoint, but evaluates with its average") {
   const Folder folder;
   Phased old;
-  old.trainer.add(tl::WeightAverage({.decay = 1}));
+  old.trainer.add(tl::WeightAverage({.decay = 1, .warm_up = false}));
   old.trainer.fit(values({1}), {.epochs = 10});
   old.rt.save(folder / "old");
 
@@ -356,7 +346,7 @@ TEST_CASE("the model alone takes no progress from a checkpoint, but evaluates wi
     step.minimize(opt, weight * 2);
     step.mean("weight", weight);
   });
-  trainer.add(tl::WeightAverage({.decay = 1}));
+  trainer.add(tl::WeightAverage({.decay = 1, .warm_up = false}));
   CHECK(trainer.evaluate(values({0})).last("valid/weight") == -1);
   const auto history = trainer.fit(values({0}), values({0}), {.epochs = 3});
   CHECK(history.series("train/weight") == std::vector<double>{-10, -12, -14});

@@ -35,7 +35,7 @@ TEST_CASE("an fp16 overflow takes no update, lowers the scale, and leaves the re
   tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch& batch) {
     step.minimize(one.opt, (one.weight.to(torch::kHalf).to(torch::kFloat) * batch.input).sum());
   });
-  const auto& average = trainer.add(tl::WeightAverage({.decay = 0.5}));
+  const auto& average = trainer.add(tl::WeightAverage({.decay = 0.5, .warm_up = false}));
   // A gradient of 1 overflows at the first scale, 65536, and not at half of it.
   trainer.fit(Batches{filled(1, 0.5), filled(1, 1), filled(1, 1)});
   CHECK(one.opt.updates() == 2);

@@ -131,20 +131,42 @@ TEST_CASE("a rule's tensors move with DeviceGuard, and its numbers cause no wait
   CHECK(opt.updates() == 3);
 }
 
-TEST_CASE("Checkpointing says at its start what it cannot save of an optimizer") {
-  const bool keeps_state = GENERATE(false, true);
+TEST_CASE("Checkpointing refuses an optimizer whose state it would not hold") {
+  const bool is_tracked = GENERATE(false, true), keeps_state = GENERATE(false, true);
   const Folder folder;
-  const Warnings warnings;
   const tl::Runtime rt({.device = "cpu"});
   const auto net = rt.model("net", small_net());
-  const auto opt = rt.optimizer("own", std::make_shared<OwnClass>(net->parameters(), keeps_state));
+  const auto own = std::make_shared<OwnClass>(net->parameters(), keeps_state);
+  const auto opt = rt.optimizer("own", own);
+  if (is_tracked) rt.track("member", own->keeps_state);
   tl::Trainer trainer(rt, tl::supervised(net, opt, tl::cross_entropy));
   trainer.add(tl::Checkpointing({.directory = folder.path}));
   const auto fit = [&] { trainer.fit(rows(small_data(30), {.batch_size = 10})); };
-  CHECK_THAT(failure_of(fit), ContainsSubstring(keeps_state ? "update rule" : "no failure"));
-  CHECK_THAT(warnings.text(), ContainsSubstring("\"own\"") && ContainsSubstring("update rule"));
-  if (keeps_state) CHECK_FAILS(fit(), "update rule");
-  CHECK(opt.updates() == (keeps_state ? 1 : 3));
+  CHECK_THAT(failure_of(fit), ContainsSubstring(!is_tracked   ? "in its members"
+                                                : keeps_state ? "update rule"
+                                                              : "no failure"));
+  CHECK(opt.updates() == (!is_tracked ? 0 : keeps_state ? 1 : 3));
+  if (!is_tracked) CHECK_FAILS(rt.save(folder / "state"), "in its members");
+}
+
+TEST_CASE(
+    "an optimizer of one's own with no members is saved, and one derived from Adam with some is "
+    "not") {
+  struct Plain : torch::optim::Optimizer {
+    explicit Plain(const Tensors& all)
+        : Optimizer(all, std::make_unique<torch::optim::SGDOptions>(1)) {}
+    Tensor step(LossClosure) override { return {}; }
+  };
+  struct Lookahead : torch::optim::Adam {
+    using Adam::Adam;
+    Tensors slow_weights;
+  };
+  const Folder folder;
+  const Usual usual;
+  usual.rt.optimizer("plain", std::make_shared<Plain>(usual.net->parameters()));
+  usual.rt.save(folder / "state");
+  usual.rt.optimizer("ahead", std::make_shared<Lookahead>(usual.net->parameters()));
+  CHECK_FAILS(usual.rt.save(folder / "state"), "\"ahead\"");
 }
 
 TEST_CASE("L-BFGS equals the plain loop, however the batch is split", "[device]") {

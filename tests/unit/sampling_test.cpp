@@ -70,17 +70,15 @@ TEST_CASE("a record cannot take the place of a step's mean") {
   CHECK_FAILS(run.fit(1), "is the name of a mean");
 }
 
-TEST_CASE("updates inside a step warn under micro_batch") {
-  const Warnings warnings;
+TEST_CASE("updates inside a step are refused under micro_batch") {
   const OneWeight one;
   tl::Trainer trainer(one.rt, [&](tl::Step& step, const tl::Batch&) {
     step.minimize(one.opt, one.weight * 1);
     step.update(one.opt);
   });
   trainer.fit(Batches{filled(4, 1)}, {.micro_batch = 4});
-  CHECK(warnings.count() == 0);
-  trainer.fit(Batches{filled(4, 1)}, {.micro_batch = 2});
-  CHECK_THAT(warnings.text(), ContainsSubstring("on each slice"));
+  CHECK_FAILS(trainer.fit(Batches{filled(4, 1)}, {.micro_batch = 2}), "under micro_batch");
+  CHECK(one.value() == -1);
 }
 
 }}  // namespace testing

@@ -57,7 +57,6 @@ TEST_CASE("limits are totals, and a later fit goes on where the last ended") {
   CHECK(early.records().back().provisional);
   CHECK(early.stopped_by().empty());
   pieces.trainer.fit(train, train, {.epochs = 2});
-  pieces.trainer.fit(train, train, {.epochs = 2});
   CHECK(pieces.trainer.fit(train, train) == expected);
   CHECK(distance(*pieces.net, *whole.net) == 0);
 }

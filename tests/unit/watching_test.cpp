@@ -1,5 +1,7 @@
 // What watched values and averaged weights mean across fits and resumes.
 
+#include <list>
+
 #include "tests/support/testing.hpp"
 
 namespace testing {
@@ -24,7 +26,7 @@ struct Approaching : OneWeight {
 
 }  // namespace
 
-TEST_CASE("with nothing new to watch, callbacks idle, restore nothing and warn once each") {
+TEST_CASE("with nothing new to watch, callbacks idle and restore nothing") {
   Scripted run({1, 2});
   run.trainer.add(tl::EarlyStopping({.patience = 2}));
   run.trainer.add(tl::ReduceOnPlateau(run.opt, {.patience = 2}));
@@ -33,8 +35,7 @@ TEST_CASE("with nothing new to watch, callbacks idle, restore nothing and warn o
   CHECK(run.trainer.fit(Batches{filled(1, 1)}, {.epochs = 7}).stopped_by().empty());
   CHECK(run.value() == -1 - 5);
   CHECK(run.opt.lr() == 1);
-  CHECK(warnings.count() == 2);
-  CHECK_THAT(warnings.text(), ContainsSubstring("EarlyStopping: there is no new \"valid/loss\""));
+  CHECK(warnings.count() == 0);
 }
 
 TEST_CASE("a watch starts afresh on a resume with another metric or goal") {
@@ -123,7 +124,7 @@ TEST_CASE("the best checkpoint has the averaged weights that earned its value") 
   const Folder folder;
   Approaching run;
   run.trainer.add(tl::Checkpointing({.directory = folder.path, .best = "valid/loss"}));
-  run.trainer.add(tl::WeightAverage({.decay = 0.5}));
+  run.trainer.add(tl::WeightAverage({.decay = 0.5, .warm_up = false}));
   CHECK(run.fit(-2.25, {.epochs = 5}).series("valid/weight")[2] == -2.25);
 
   const tl::Runtime alone({.device = "cpu"});
@@ -160,9 +161,9 @@ TEST_CASE("hooks that undo run in reverse, and all of them") {
     }
   };
   Approaching run;
-  run.trainer.add(tl::WeightAverage({.decay = 1}));
+  run.trainer.add(tl::WeightAverage({.decay = 1, .warm_up = false}));
   run.trainer.add(Failing());
-  run.trainer.add(tl::WeightAverage({.decay = 0.5}));
+  run.trainer.add(tl::WeightAverage({.decay = 0.5, .warm_up = false}));
   CHECK(run.fit(0, {.epochs = 2}).series("valid/weight") == std::vector<double>{-1, -1.5});
   CHECK(run.value() == -2);
   CHECK_THROWS_AS(run.fit(0, {.epochs = 3}), std::domain_error);
@@ -183,24 +184,116 @@ TEST_CASE("a value counts once, though an exception has its epoch end twice") {
   CHECK(run.fit(4).series("valid/loss").size() == 3);
 }
 
-TEST_CASE("a metric's name says which way it should go, or it goes down with one warning") {
-  const auto [name, best, warned] = GENERATE(table<std::string, double, std::size_t>(
-      {{"auc", 3, 0},      {"roc_auc", 3, 0}, {"auroc", 3, 0},      {"acc", 3, 0},
-       {"top5_acc", 3, 0}, {"acc5", 3, 0},    {"iou", 3, 0},        {"mIoU", 3, 0},
-       {"dice", 3, 0},     {"r2", 3, 0},      {"meanReward", 3, 0}, {"F1", 3, 0},
-       {"macrof1", 3, 0},  {"f1_loss", 1, 0}, {"DiceLoss", 1, 0},   {"precision_error", 1, 0},
-       {"rmse", 1, 0},     {"layer2", 1, 1},  {"sauce", 1, 1},      {"reward_mse", 1, 1}}));
+TEST_CASE("whole words of a metric's name say which way it should go, or it is a failure") {
+  const auto [name, best] = GENERATE(table<std::string, double>({{"auc", 3},
+                                                                 {"roc_auc", 3},
+                                                                 {"acc", 3},
+                                                                 {"top5_acc", 3},
+                                                                 {"acc5", 3},
+                                                                 {"mIoU", 3},
+                                                                 {"r2", 3},
+                                                                 {"meanReward", 3},
+                                                                 {"F1", 3},
+                                                                 {"macro_f1", 3},
+                                                                 {"f1_loss", 1},
+                                                                 {"DiceLoss", 1},
+                                                                 {"precision_error", 1},
+                                                                 {"rmse", 1},
+                                                                 {"layer2", 0},
+                                                                 {"sauce", 0},
+                                                                 {"reward_mse", 0},
+                                                                 {"top1", 0},
+                                                                 {"inaccuracy", 0},
+                                                                 {"diff1", 0},
+                                                                 {"gloss", 0}}));
   CAPTURE(name);
-  const Warnings warnings;
   const OneWeight one;
   tl::Trainer trainer(one.rt, [&, metric = name](tl::Step& step, const tl::Batch&) {
     step.minimize(one.opt, one.weight * 1);
-    step.mean(metric, one.opt.updates());
+    step.mean(metric, static_cast<double>(one.opt.updates()) / 2);
   });
   const auto& stopping = trainer.add(tl::EarlyStopping({.metric = "valid/" + name}));
-  trainer.fit(Batches{filled(1, 0)}, Batches{filled(1, 0)}, {.epochs = 3});
-  CHECK(stopping.best() == best);
-  CHECK(warnings.count() == warned);
+  const auto fit = [&] {
+    trainer.fit(Batches(2, filled(1, 0)), Batches{filled(1, 0)}, {.epochs = 3});
+  };
+  CHECK_THAT(failure_of(fit), ContainsSubstring(best == 0 ? ".goal" : "no failure"));
+  CHECK((best == 0 ? one.opt.updates() == 1 : stopping.best() == best));
+}
+
+TEST_CASE("a metric of supervised with no direction is refused before the first batch") {
+  const auto which = GENERATE(0, 1, 2);
+  const Folder folder;
+  const Usual usual;
+  const auto hits = [](const Tensor& output, const Tensor& target) {
+    return tl::accuracy(output, target);
+  };
+  tl::Trainer trainer(
+      usual.rt, tl::supervised(usual.net, usual.opt, tl::cross_entropy, tl::named("top1", hits)));
+  if (which == 0) trainer.add(tl::EarlyStopping({.metric = "valid/top1"}));
+  if (which == 1) trainer.add(tl::ReduceOnPlateau(usual.opt, {.metric = "train/top1"}));
+  if (which == 2) trainer.add(tl::Checkpointing({.directory = folder.path, .best = "play/score"}));
+  CHECK_FAILS(trainer.fit(Batches{small_data(8)}, Batches{small_data(8)}), ".goal");
+  CHECK(usual.opt.updates() == 0);
+}
+
+TEST_CASE("a best value stands only on data that is known to be the same") {
+  struct Constant {
+    std::int64_t size() const { return 2; }
+    tl::Batch get(std::int64_t, torch::Generator&) const { return {torch::full({}, value)}; }
+    double value;
+  };
+  // The weight passes -2 in the first fit, and then goes on from there to -5.
+  const auto kind = GENERATE(0, 1, 2, 3);
+  const double second_aim = GENERATE(-2, -9);
+  Approaching run;
+  run.trainer.add(tl::EarlyStopping({.patience = 9}));
+  const auto shared = std::make_shared<Constant>();
+  for (const double aim : {-2., second_aim}) {
+    const auto fit = [&](auto&& valid) {
+      run.trainer.fit(Batches{filled(1, 0)}, valid, {.more_epochs = 3});
+    };
+    shared->value = aim;
+    if (kind == 0) fit(rows(filled(2, aim), {}));
+    if (kind == 1) fit(tl::Loader(Constant{aim}));
+    if (kind == 2) fit(tl::Loader(shared));
+    if (kind == 3) fit(std::list{filled(2, aim)});
+  }
+  CHECK(run.value() == (second_aim != -2 ? -5 : kind == 3 ? -3 : -2));
+}
+
+TEST_CASE("a best training loss does not stand on other training data") {
+  const OneWeight one;
+  tl::Trainer trainer(one.rt, one.step());
+  trainer.add(tl::EarlyStopping({.metric = "train/loss"}));
+  for (const double loss : {1, 10}) trainer.fit(Batches{filled(1, loss)});
+  CHECK(one.value() == -11);
+}
+
+TEST_CASE("a best value does not stand where a run resumes with other validation data") {
+  const Folder folder;
+  for (const auto& [aim, epochs] : {std::pair{-2, 3}, {-9, 5}}) {
+    Approaching run;
+    run.trainer.add(tl::EarlyStopping({.patience = 9}));
+    run.trainer.add(tl::Checkpointing({.directory = folder.path, .resume = true}));
+    run.fit(aim, {.epochs = epochs});
+    CHECK(run.value() == std::max(aim, -epochs));
+  }
+}
+
+TEST_CASE(
+    "the averaged weights are about as good as the raw ones, with BatchNorm and on a short run") {
+  const auto epochs = GENERATE(2, 20);
+  const auto accuracy = [&](bool averages) {
+    torch::manual_seed(0);
+    Usual usual({.device = "cpu"}, nn::Sequential{nn::Linear(4, 16), nn::BatchNorm1d(16),
+                                                  nn::ReLU(), nn::Linear(16, 3)});
+    if (averages) usual.trainer.add(tl::WeightAverage());
+    auto data = small_data(600);
+    data.input += 3;
+    return usual.trainer.fit(rows(data, {.batch_size = 30}), Batches{data}, {.epochs = epochs})
+        .last("valid/accuracy");
+  };
+  CHECK(accuracy(true) > accuracy(false) - 0.03);
 }
 
 TEST_CASE("a metric keeps its own direction under any name, also across a resume") {

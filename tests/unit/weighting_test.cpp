@@ -87,7 +87,7 @@ TEST_CASE("LibTorch's other loss modules count by what they divide by") {
   check(nn::MultiLabelSoftMarginLoss(), 1, 3);
 }
 
-TEST_CASE("a function of one's own says what it divides by, or gets one warning", "[device]") {
+TEST_CASE("a function of one's own says what it divides by, or is refused on padding", "[device]") {
   const auto device = each_device();
   const auto data = padded_data(30);
   const auto plain = [](const Tensor& output, const Tensor& target) {
@@ -103,17 +103,32 @@ TEST_CASE("a function of one's own says what it divides by, or gets one warning"
   CHECK(history.last("valid/again") == history.last("valid/loss"));
   evaluated(device, rows(small_data(30), {.batch_size = 7}), plain);
   CHECK(warnings.count() == 0);
-  evaluated(device, rows(data, {.batch_size = 7}), plain);
-  CHECK(warnings.count() == 1);
-  CHECK_THAT(warnings.text(), ContainsSubstring("tl::WeightedMean"));
+  CHECK_FAILS(evaluated(device, rows(data, {.batch_size = 7}), plain), "tl::WeightedMean");
+  CHECK_FAILS(evaluated(device, rows(data, {.batch_size = 7}), telling, tl::named("own", plain)),
+              "since own is");
 }
 
-TEST_CASE("label smoothing with a class of weight 0 gets one warning") {
-  const Warnings warnings;
-  evaluated(torch::kCPU, rows(small_data(9), {.batch_size = 2}),
-            nn::CrossEntropyLoss(
-                nn::CrossEntropyLossOptions().weight(torch::arange(4.)).label_smoothing(0.1)));
-  CHECK(warnings.count() == 1);
+TEST_CASE("label smoothing with a class of weight 0 is refused where an update has parts") {
+  const Usual usual;
+  const nn::CrossEntropyLoss loss(
+      nn::CrossEntropyLossOptions().weight(torch::arange(3.)).label_smoothing(0.1));
+  tl::Trainer trainer(usual.rt, tl::supervised(usual.net, usual.opt, loss));
+  const Batches data(2, small_data(20));
+  CHECK_FAILS(trainer.fit(data, {.micro_batch = 2}), "label smoothing");
+  CHECK_FAILS(trainer.fit(data, {.accumulate = 2}), "label smoothing");
+  trainer.fit(data);
+  CHECK(usual.opt.updates() == 2);
+}
+
+TEST_CASE("an update that is all padding is left out, or is a failure", "[device]") {
+  const auto device = each_device();
+  const auto accumulate = GENERATE(1, 2);
+  Usual usual({.device = device});
+  auto padding = small_data(4);
+  padding.target.fill_(-100);
+  const auto fit = [&] { usual.trainer.fit(Batches(2, padding), {.accumulate = accumulate}); };
+  CHECK_THAT(failure_of(fit), ContainsSubstring(device.is_cpu() ? "no failure" : "were padding"));
+  if (device.is_cpu()) CHECK(distance(*usual.net, *small_net()) == 0);
 }
 
 TEST_CASE("where all rows count alike, supervised has the bits of a step that counts rows",

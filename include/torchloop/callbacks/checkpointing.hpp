@@ -128,7 +128,9 @@ TORCHLOOP_INLINE void Checkpointing::on_setup(Run& run) {
                     "another folder");
   });
   const bool keeps_all = options_.keep_fits == CheckpointingOptions().keep_fits;
-  if (run.resume(options_.directory, {.skip_lost_fits = !keeps_all})) saved_at_ = moment_of(run);
+  if (run.resume(options_.directory, {.skip_lost_fits = !keeps_all,
+                                      .ignore_other_names = started_ || !options_.resume}))
+    saved_at_ = moment_of(run);
   started_ = true;
   new_best_.reset();
 }

@@ -77,10 +77,6 @@ inline std::optional<State> read_newest(const std::filesystem::path& place,
           " are gone or damaged, and those of the earlier fits do not hold the run's history. "
           "Start a new run from the weights of one, with load_weights");
   collectives.on_rank_zero([&] {
-    const auto stray = snapshot ? "" : CheckpointFolder(place).stray_checkpoint();
-    require(stray.empty(), "resume: training would start afresh, though ", place.string(),
-            " holds the checkpoint ", stray,
-            ". Name it checkpoint-NUMBER.safetensors to go on from it, or move it away");
     for (std::size_t i = 0; i < causes.size(); ++i) {
       TORCH_WARN(causes[i], "; resuming from ", all[causes.size()].path.filename().string());
       // Otherwise pruning would count it, and remove a whole one in its place.
@@ -102,7 +98,7 @@ inline std::optional<State> read_last_of_fit(const std::filesystem::path& place,
     return read_checkpoint(path, collectives);
   } catch (const Damaged& damage) {
     if (collectives.rank() == 0) {
-      TORCH_WARN(damage.what());
+      TORCH_WARN(damage.what(), "; the fit that wrote it has no other last checkpoint");
     }
     return std::nullopt;
   }

@@ -149,13 +149,13 @@ class CheckpointFolder {
 
   bool has_provisional_best() const { return std::filesystem::exists(path_ / aside_name); }
 
-  /// A run's checkpoint that is not found by its name, or nothing. One of a plain `Runtime::save`
-  /// belongs to no fit, and may be what the program starts from.
+  /// A checkpoint that is not found by its name, or nothing.
   std::string stray_checkpoint() const {
+    if (!checkpoints().empty()) return {};
     for (const auto& name : names()) {
-      if (!name.ends_with(suffix) || !std::filesystem::is_regular_file(path_ / name)) continue;
-      const auto fit = metadata_at_start(path_ / name, "fit");
-      if (fit && (!fit->empty() || name.starts_with("checkpoint"))) return name;
+      if (name.ends_with(suffix) && std::filesystem::is_regular_file(path_ / name) &&
+          fit_of_checkpoint(path_ / name))
+        return name;
     }
     return {};
   }

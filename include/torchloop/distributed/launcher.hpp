@@ -82,7 +82,7 @@ inline Place launched_place() {
   }
   if (!other) return *by_torchrun;
   if (std::getenv("TORCHELASTIC_RUN_ID") == nullptr)
-    return by_torchrun->size <= std::max<std::int64_t>(other->size, 1) ? *other : *by_torchrun;
+    return by_torchrun->size == 1 || by_torchrun->size == other->size ? *other : *by_torchrun;
   require(by_torchrun->size >= other->size, "join: ", other->launcher, " started ", other->size,
           " processes, but torchrun's WORLD_SIZE is ", by_torchrun->size,
           ". Unset RANK and WORLD_SIZE if they are inherited, or give torchrun --nnodes");

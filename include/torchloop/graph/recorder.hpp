@@ -49,12 +49,7 @@ class Recorder {
     return found == numbers_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  bool wrote_to_input() const {
-    for (std::size_t i = 0; i < seen_.size(); ++i) {
-      if (seen_[i].is_written && trace_.buffers[i].kind == Buffer::Kind::input) return true;
-    }
-    return false;
-  }
+  bool wrote_to_input() const { return wrote_to_input_; }
 
   /// Puts the generators, and the tensors that were there before, back as they were.
   void undo() {
@@ -217,6 +212,7 @@ class Recorder {
   void before_writing(std::size_t number, const c10::Storage& storage) {
     auto& seen = seen_[number];
     seen.has_values = true;
+    wrote_to_input_ = wrote_to_input_ || trace_.buffers[number].kind == Buffer::Kind::input;
     if (std::exchange(seen.is_written, true) || trace_.buffers[number].kind == Buffer::Kind::made)
       return;
     backups_.emplace_back(storage, bytes_in(storage).clone());
@@ -266,6 +262,7 @@ class Recorder {
   State random_;
   Trace trace_;
   std::string obstacle_;
+  bool wrote_to_input_ = false;
   std::unordered_map<const c10::StorageImpl*, std::size_t> numbers_;
   std::vector<Seen> seen_;
   std::vector<std::pair<c10::Storage, torch::Tensor>> backups_;

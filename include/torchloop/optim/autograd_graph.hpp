@@ -57,13 +57,20 @@ inline Tensors layer_weights_of(const torch::Tensor& loss) {
   Tensors weights;
   any_node(loss.grad_fn().get(), [&](const AutogradNode& node) {
     const auto name = node.name();
-    const std::size_t slot = name == "ConvolutionBackward0" ? 1 : 0;
-    if (slot == 0 && name != "TBackward0" && name != "EmbeddingBackward0") return false;
-    const auto* next = node.next_edge(slot).function.get();
-    // Autocast converts a weight first.
-    if (next != nullptr && next->name() == "ToCopyBackward0")
-      next = next->next_edge(0).function.get();
-    if (const auto leaf = next != nullptr ? leaf_of(*next) : torch::Tensor(); leaf.defined())
+    const bool is_product = name == "AddmmBackward0" || name == "MmBackward0";
+    if (!is_product && name != "ConvolutionBackward0" && name != "EmbeddingBackward0") return false;
+    const std::size_t slot = name == "AddmmBackward0" ? 2 : name == "EmbeddingBackward0" ? 0 : 1;
+    // Past a transposition, and autocast's conversion.
+    const auto leaf_at = [&](std::size_t index, bool transposed) {
+      const auto* next = node.next_edge(index).function.get();
+      if (transposed && (next == nullptr || next->name() != "TBackward0")) return torch::Tensor();
+      while (next != nullptr && (next->name() == "TBackward0" || next->name() == "ToCopyBackward0"))
+        next = next->next_edge(0).function.get();
+      return next != nullptr ? leaf_of(*next) : torch::Tensor();
+    };
+    // Of two leaves in one product, either may be the input.
+    if (const auto leaf = leaf_at(slot, is_product);
+        leaf.defined() && !(is_product && leaf_at(slot - 1, false).defined()))
       weights.push_back(leaf);
     return false;
   });

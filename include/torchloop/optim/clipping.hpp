@@ -33,7 +33,7 @@ struct Clipping {
 
   /// For a fused kernel: 1 where the update is to be left out. It is undefined without a limit.
   torch::Tensor skip_flag(const torch::Tensor& norm) const {
-    return max_norm == off ? torch::Tensor() : (~norm.isfinite()).to(torch::kFloat);
+    return max_norm == off ? torch::Tensor() : (norm * 0).nan_to_num(1).to(torch::kFloat);
   }
 
   double max_value = off;

@@ -28,13 +28,11 @@ class SkippedUpdates {
     require(row_ < longest_row, message_);
   }
 
-  /// Where only the accelerator knows.
-  void note(const torch::Tensor& norm, LateChecks& checks) {
-    const auto finite = norm.isfinite();
-    if (!total_on_device_.defined())
-      total_on_device_ = row_on_device_ = at::zeros_like(finite, torch::kLong);
-    total_on_device_ = total_on_device_ + ~finite;
-    row_on_device_ = (row_on_device_ + 1).masked_fill_(finite, 0);
+  /// Where only the accelerator knows: `skipped` is 0 or 1.
+  void note(const torch::Tensor& skipped, LateChecks& checks) {
+    if (!total_on_device_.defined()) total_on_device_ = row_on_device_ = at::zeros_like(skipped);
+    total_on_device_ = total_on_device_ + skipped;
+    row_on_device_ = at::addcmul(skipped, row_on_device_, skipped);
     checks.add({row_on_device_ < longest_row, message_});
   }
 

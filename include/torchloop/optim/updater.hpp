@@ -336,7 +336,7 @@ class Updater {
     }
     ++updates;
     rates.keeps_origin = false;
-    if (device_decides) skipped.note(gradient_norm, replica->checks);
+    if (device_decides) skipped.note(clipping.skip_flag(gradient_norm), replica->checks);
     if (must_be_saveable) require_saveable(name, *optimizer);
   }
 

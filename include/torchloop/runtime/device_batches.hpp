@@ -9,6 +9,16 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// Gives a batch memory of its own, so that a change in place never reaches the user's data. With
+/// `lends`, the step sees to that for the dense tensors.
+inline void guard(AnyBatch& batch, bool lends) {
+  batch.info.is_lent = lends;
+  batch.visit([&](torch::Tensor& tensor) {
+    if (!lends || tensor.layout() != torch::kStrided || !tensor.is_non_overlapping_and_dense())
+      make_private(tensor);
+  });
+}
+
 /// One pass over a stream: this process's batches, on its device.
 ///
 /// Every process of the group gets the same number of batches. Where each has data of its own, one
@@ -32,18 +42,11 @@ class DeviceBatches {
   /// False where this process's data ends before the position that it was to start from.
   bool reached_position() const { return reached_position_; }
 
-  /// A batch in memory of its own, so that a change in place never reaches the user's data. With
-  /// `lends`, the caller sees to that for dense tensors on the CPU.
+  /// See `guard` for `lends`.
   std::optional<AnyBatch> next(bool lends = false) {
     const CurrentDevice current(device_);
     auto batch = next_of_group();
-    if (!batch || batch->empty()) return batch;
-    batch->info.is_lent = lends && device_.is_cpu();
-    batch->visit([&](torch::Tensor& tensor) {
-      if (!batch->info.is_lent || tensor.layout() != torch::kStrided ||
-          !tensor.is_non_overlapping_and_dense())
-        make_private(tensor);
-    });
+    if (batch && !batch->empty()) guard(*batch, lends && device_.is_cpu());
     return batch;
   }
 

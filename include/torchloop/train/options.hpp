@@ -44,6 +44,9 @@ struct ResumeOptions {
   /// An earlier fit whose last checkpoint is gone returns without the weights that it ended with.
   /// Otherwise that is a failure.
   bool skip_lost_fits = false;
+  /// Starts afresh in a folder whose only checkpoints are not named checkpoint-NUMBER.safetensors.
+  /// Otherwise that is a failure.
+  bool ignore_other_names = false;
 };
 
 /// For `micro_batch`: starts with whole batches, and halves the slices whenever the device runs

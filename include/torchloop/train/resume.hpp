@@ -235,6 +235,16 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& path,
       journal.choices = journal.passed_over ? Choices() : choices_of(trainer, journal);
   }
   const bool at_saved_moment = fit.replayed || Resumption(trainer, *fit.journal, place).run();
+  if (!at_saved_moment && !options.ignore_other_names && !trainer.resumed_from.contains(place) &&
+      fit.journal->ended.empty()) {
+    trainer.collectives().on_rank_zero([&] {
+      const auto stray =
+          std::filesystem::is_directory(place) ? CheckpointFolder(place).stray_checkpoint() : "";
+      require(stray.empty(), "resume: training would start afresh, though ", place.string(),
+              " holds the checkpoint ", stray,
+              ". Name it checkpoint-NUMBER.safetensors to go on from it, or move it away");
+    });
+  }
   trainer.resumed_from.insert(place);
   return at_saved_moment;
 }

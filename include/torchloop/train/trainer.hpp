@@ -193,6 +193,7 @@ TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
 
 TORCHLOOP_INLINE Means UntypedTrainer::step(AnyBatch batch) {
   batch = to_device(std::move(batch), state_->replica().device);
+  guard(batch, state_->step_spares_batch && state_->replica().device.is_cpu());
   if (!driven_) {
     state_->runtime_state().note_own_update();
     return Loop(*state_).train_alone(batch);
