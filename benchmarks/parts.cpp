@@ -1,5 +1,6 @@
 // torchloop's parts against what LibTorch offers in their place, and how their cost grows.
 
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <torch/torch.h>
 #include <unistd.h>

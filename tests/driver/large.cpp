@@ -213,21 +213,23 @@ void against_one(const Arguments& arguments) {
   nlohmann::json results;
   for (const auto& [name, program] : programs) {
     if (!name.starts_with(arguments.text("only"))) continue;
-    const auto weights = [&, run = program](const tl::Group& processes, bool shards) {
-      const tl::Runtime rt({.device = arguments.text("device", "cpu"),
-                            .seed = 0,
-                            .group = processes,
-                            .shard_optimizers = shards});
+    const auto weights = [&, run = program](const std::string& device, const tl::Group& processes,
+                                            bool shards) {
+      const tl::Runtime rt(
+          {.device = device, .seed = 0, .group = processes, .shard_optimizers = shards});
       run(rt);
       std::vector<Tensor> all;
       for (const auto& entry : rt.weights())
         all.push_back(entry.second.detach().cpu().flatten().to(torch::kComplexDouble));
       return torch::cat(all);
     };
-    const auto expected = weights(tl::alone(), false);
+    const auto expected = weights("cpu", tl::alone(), false);
     for (const bool shards : {false, true})
       results[name + (shards ? ", sharded" : "")] =
-          (weights(group, shards) - expected).abs().max().item<double>();
+          (weights(arguments.text("device", "cpu"), group, shards) - expected)
+              .abs()
+              .max()
+              .item<double>();
   }
   report(arguments, group.rank(), results, nn::Module());
 }

@@ -220,8 +220,11 @@ class Program {
     const auto best = folder_ / "best.safetensors";
     const bool rolls_back = dice_.one_in(5) && watched_best_ &&
                             optimizers_.size() == optimizers_at_best_ && !added_model_;
-    // After a signal the fits that were to write it have not run.
-    if (rolls_back && fs::exists(best) && !interrupted_) rt_.load(best);
+    // After a signal the fits that were to write it have not run. A rerun may find a later fit's
+    // file, so the first run to come here notes whether there was one.
+    const auto note = out_ / c10::str("had-best-", fit);
+    if (!interrupted_ && !fs::exists(note)) std::ofstream(note) << (fs::exists(best) ? "yes" : "");
+    if (rolls_back && !interrupted_ && fs::file_size(note) > 0) rt_.load(best);
     if (dice_.one_in(3) && average_ != nullptr) average_->apply();
     if (dice_.one_in(2)) net_->parameters()[0].requires_grad_(dice_.one_in(2));
     if (dice_.one_in(2)) net_->parameters().back().detach().add_(0.1 * torch::randn({3}));

@@ -31,7 +31,7 @@ def outcome(folder):
     }
     for board in folder.glob("board-*"):
         reader = EventAccumulator(str(board)).Reload()
-        for name in reader.Tags()["scalars"]:
+        for name in set(reader.Tags()["scalars"]) - {"update/samples_per_second"}:
             if points := [(event.step, event.value) for event in reader.Scalars(name)]:
                 found[f"{board.name}/{name}"] = points
     for best in folder.glob("checkpoints-*/best.safetensors"):

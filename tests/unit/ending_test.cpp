@@ -30,7 +30,9 @@ TEST_CASE("a control loop with code after its step resumes to the same bits", "[
   const Folder whole, broken;
   const auto expected = run(whole, -1);
   run(broken, crash);
-  CHECK(run(broken, -1) == expected);
+  const auto found = run(broken, -1);
+  CHECK(found.first == expected.first);
+  CHECK(found.second == expected.second);
 }
 
 TEST_CASE("a control loop that never asks whether it is finished resumes alike, or is refused") {

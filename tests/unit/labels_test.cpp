@@ -56,7 +56,7 @@ TEST_CASE("a score of NaN that counts gives NaN or a failure") {
 }
 
 TEST_CASE("perplexity takes probabilities as well as logits") {
-  torch::manual_seed(GENERATE(1, 2, 3));
+  torch::manual_seed(GENERATE(1U, 2U, 3U));
   const auto logits = torch::randn({20, 5, 3});
   const auto labels = torch::randint(5, {20, 3}).masked_fill(torch::rand({20, 3}) < 0.2, -100);
   for (const auto& target : {labels, torch::randn_like(logits).softmax(1)}) {

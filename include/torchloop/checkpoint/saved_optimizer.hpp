@@ -178,7 +178,8 @@ inline void load_optimizer(Updater& updater, const SavedPart& part, Transaction&
   updater.rates.notice_changes(optimizer);
   transaction.on_commit([&updater, states, turn, loose = std::move(loose),
                          updates = saved.get<std::int64_t>("updates"),
-                         rates = updater.rates.loaded(saved.get<State>("rates"), updater.updates),
+                         rates = updater.rates.loaded(saved.get<State>("rates"), updater.updates,
+                                                      saved.get<std::int64_t>("updates")),
                          unit = saved.contains("group_unit") ? saved.get<double>("group_unit") : 0,
                          scale = saved.get<State>("loss_scale")] {
     updater.discard();

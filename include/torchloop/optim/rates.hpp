@@ -65,8 +65,8 @@ struct Rates {
   }
 
   /// The program's own rates hold, unless the saved run had changed them as it ran. `updates` are
-  /// those that the optimizer has taken before the load.
-  Rates loaded(const State& state, std::int64_t updates) const {
+  /// the optimizer's own, and `saved_updates` the checkpoint's.
+  Rates loaded(const State& state, std::int64_t updates, std::int64_t saved_updates) const {
     auto result = *this;
     const auto saved_initial = state.get<std::vector<double>>("initial");
     const auto saved_base = state.get<std::vector<double>>("base");
@@ -74,7 +74,10 @@ struct Rates {
                                                          : std::vector<double>();
     for (std::size_t i = 0; i < std::min({base.size(), saved_base.size(), saved_initial.size()});
          ++i) {
-      result.base[i] = saved_base[i] == saved_initial[i] ? initial[i] : saved_base[i];
+      // One that the program has set on its way here stays; `RunChanges` brings the run's back.
+      const bool is_set =
+          base[i] != initial[i] && updates <= saved_updates && !saved_applied.empty();
+      if (!is_set) result.base[i] = saved_base[i] == saved_initial[i] ? initial[i] : saved_base[i];
       // So that a callback which reads the optimizer's own rate before the next update gets what it
       // would have.
       if (i < saved_applied.size() && result.base[i] == saved_base[i]) {

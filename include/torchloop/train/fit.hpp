@@ -102,6 +102,7 @@ class Fit {
     if (trainer_->finished() && !fit_.interrupted) check_choices();
     if (same_data && trainer_->counters.epoch_is_complete && !trainer_->stopped() &&
         !fit_.replayed) {
+      trainer_->discount_epoch_of_earlier_fit();
       loop_.end_epoch();
     }
   }

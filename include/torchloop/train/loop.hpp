@@ -26,7 +26,7 @@ class Loop {
       start_epoch_afresh();
     }
     const bool from_start = counters_.position.batches == 0;
-    const auto updates_before = counters_.updates;
+    const auto updates_before = counters_.updates, batches_before = counters_.batches;
     if (from_start) {
       batches.reset();
       trainer_.notify(&Callback::on_epoch_begin);
@@ -52,6 +52,7 @@ class Loop {
     require(fit_.options.epochs || !from_start || counters_.updates > updates_before,
             "fit: a whole epoch took no update, so the limit on updates would never be reached. "
             "Its weights were all 0, or its gradients were not finite");
+    if (counters_.batches == batches_before) trainer_.discount_epoch_of_earlier_fit();
     end_epoch();
   }
 

@@ -165,15 +165,18 @@ struct TrainerState final : Saveable {
   /// Turns `more_epochs` and `more_updates` into totals, from where the counts stand now.
   void count_limits_from_here() {
     auto& options = fit.options;
-    // An epoch that has had all its batches is only still to be ended.
-    const bool ends_epoch =
-        counters.epoch_is_complete && !collectives().any(fit.data.differs_from(training_data));
+
     const auto sum = [](std::int64_t done, std::int64_t more) {
-      return done + std::min(more, INT64_MAX - done);
+      return done + std::min(more, INT64_MAX / 2);
     };
-    if (options.more_epochs)
-      options.epochs = sum(counters.position.epoch + (ends_epoch ? 1 : 0), *options.more_epochs);
+    if (options.more_epochs) options.epochs = sum(counters.position.epoch, *options.more_epochs);
     if (options.more_updates) options.updates = sum(counters.updates, *options.more_updates);
+  }
+
+  /// Before an epoch is ended whose batches were all an earlier fit's: it is none of `more_epochs`.
+  void discount_epoch_of_earlier_fit() {
+    if (fit.options.more_epochs && !fit.continued && !fit.goes_on)
+      fit.options.epochs = fit.options.epochs.value_or(0) + 1;
   }
 
   /// The current fit, as far as it has come.
