@@ -80,7 +80,7 @@ struct Rates {
       if (!is_set) result.base[i] = saved_base[i] == saved_initial[i] ? initial[i] : saved_base[i];
       // So that a callback which reads the optimizer's own rate before the next update gets what it
       // would have.
-      if (i < saved_applied.size() && result.base[i] == saved_base[i]) {
+      if (i < saved_applied.size() && (is_set || result.base[i] == saved_base[i])) {
         result.applied[i] = saved_applied[i];
       }
     }

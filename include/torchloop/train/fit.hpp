@@ -89,7 +89,10 @@ class Fit {
     if (!fit_.replayed) require_something_to_train(*trainer_);
     if (fit_.continued) fit_.has_a_rate = true;
     compare_watched_data();
-    if (is_past_limit(*trainer_) || (fit_.replayed && fit_.journal->passed_over))
+    // A step may have taken this very fit past its limit, and it is then still to be ended.
+    const bool has_overshot =
+        fit_.goes_on || (fit_.continued && fit_.restored && fit_.options.updates);
+    if ((is_past_limit(*trainer_) && !has_overshot) || (fit_.replayed && fit_.journal->passed_over))
       return check_choices();
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
