@@ -474,8 +474,12 @@ void use_trainer(const fs::path& scratch) {
   expect(std::min({timings.data, timings.step, timings.update, timings.validation,
                    timings.callbacks}) > 0,
          "Timings");
-  trainer.fit(data, {.epochs = 1, .updates = 9});
-  expect(counting->aborted && opt.updates() == 3, "a fit past its limit");
+  try {
+    trainer.fit(data, {.epochs = 1, .updates = 9});
+    expect(false, "a fit past its limit");
+  } catch (const tl::Failure&) {  // one of the changelog's upgrade steps
+    expect(opt.updates() == 3, "a fit past its limit");
+  }
 
   tl::Trainer<Pair> own(rt, [&](tl::Step& context, const Pair& batch) {
     const auto loss = tl::cross_entropy(net(batch.left), batch.right);

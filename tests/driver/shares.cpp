@@ -218,7 +218,8 @@ void shares(const Arguments& arguments) {
       return (output - target).square().sum();
     };
     tl::Trainer(run.rt, tl::supervised(net, run.rt.optimizer<tl::SGD>("own", net), summed))
-        .fit(Rows(tl::tensors(torch::ones({4, 1}), torch::full({4, 1}, 9.)), {.batch_size = 2}));
+        .fit(Rows(tl::tensors(torch::ones({3, 1}), torch::full({3, 1}, 9.)),
+                  {.batch_size = 3}));  // only rank 0 has two rows
   });
   attempt("nan_on_one", [](const Summing& run) {
     run.opt.clip_norm(100);

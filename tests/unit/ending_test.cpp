@@ -54,6 +54,37 @@ TEST_CASE("a control loop that never asks whether it is finished resumes alike, 
   CHECK_FAILS(run(refused, 9, true), "trainer.finished()");
 }
 
+TEST_CASE("a control loop over a tracked loader skips no batch on a resume") {
+  const auto run = [](const Folder& folder, std::int64_t crash) {
+    const OneWeight one;
+    const auto data = rows({torch::tensor({1.F, 10.F, 100.F, 1000.F})}, {});
+    one.rt.track("data", data);
+    tl::Trainer trainer(one.rt, one.step());
+    trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 1, .resume = true}));
+    trainer.begin(100, {.updates = 4});
+    for (const auto& batch : data) {
+      trainer.step(batch);
+      if (trainer.finished() || one.opt.updates() == crash) break;
+    }
+    return one.value();
+  };
+  const Folder folder, refused;
+  run(folder, 2);
+  CHECK(run(folder, -1) == -1111);
+  const OneWeight one;
+  const auto data = rows({torch::ones({4})}, {});
+  one.rt.track("data", data);
+  tl::Trainer trainer(one.rt, one.step());
+  trainer.add(tl::Checkpointing({.directory = refused.path, .every_updates = 1}));
+  trainer.begin(100, {.updates = 4});
+  const auto ask_after_drawing = [&] {
+    for (const auto& batch : data) {
+      if (!trainer.finished()) trainer.step(batch);
+    }
+  };
+  CHECK_FAILS(ask_after_drawing(), "would skip it");
+}
+
 TEST_CASE("the stop of a callback with no state holds after a crash before the next fit") {
   const Folder folder;
   const auto run = [&](bool crashes) {

@@ -142,7 +142,7 @@ TEST_CASE("with standard output closed, nothing that is printed lands in a file"
     usual.trainer.fit(Batches{small_data(2)});
   }
   CHECK(folder.names().contains(".lock"));
-  CHECK(read_file(folder / ".lock").empty());
+  CHECK(read_file(folder / ".lock").size() <= 1);  // a byte that says that the program lives
 }
 
 TEST_CASE("buffers that are expanded, sparse or made in inference mode load") {

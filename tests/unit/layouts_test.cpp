@@ -107,6 +107,23 @@ TEST_CASE("a replay buffer of maps and optionals is sampled at once after a load
   CHECK(found.second.has_value());
 }
 
+TEST_CASE("a replay buffer of hash maps from format 2 keeps each tensor under its key") {
+  using Hashed = std::unordered_map<std::string, Tensor>;
+  Hashed sample;
+  for (const int key : {3, 1, 4, 2}) sample[std::to_string(key)] = torch::full({1}, key);
+  tl::State old;
+  old.set("pushed", 1);
+  old.set("drawn", 0);
+  old.set("tensors", 4);
+  int column = 0;
+  for (const auto& entry : sample) old.set(std::to_string(column++), entry.second);
+  const tl::ReplayBuffer<Hashed> buffer;
+  buffer.load(old);
+  buffer.push(std::move(sample));
+  for (const auto& [key, values] : buffer.sample(9))
+    CHECK((values == std::stoi(key)).all().item<bool>());
+}
+
 TEST_CASE("one source for training and validation is refused, unless it has no state") {
   struct Counting {
     std::optional<tl::Batch> next(torch::Generator&) { return tl::Batch{torch::full({}, ++count)}; }

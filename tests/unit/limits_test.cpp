@@ -127,6 +127,11 @@ TEST_CASE("a schedule that is set after a load keeps its origin, unless it is a 
   CHECK(first.opt.lr() == 1);
   first.opt.schedule(counting_from_one(), {.origin = 0});
   CHECK(first.opt.lr() == 5);
+  first.fit({});
+  first.opt.schedule(counting_from_one());
+  first.rt.load(folder / "state");
+  first.fit({});
+  CHECK(first.opt.lr() == 3);
 }
 
 TEST_CASE(
@@ -177,6 +182,25 @@ TEST_CASE("the trials of a sweep do not take each other's results from one folde
   CHECK_FAILS(run({.accumulate = 2}), "accumulate");
   CHECK(run({.seed = std::nullopt}) == -4);
   for (int again = 0; again < 2; ++again) CHECK(run({.lr = 2, .epochs = 3}) == -8);
+}
+
+TEST_CASE(
+    "a loop of fits on live data goes on after a crash between two, but not with other limits") {
+  const Folder folder;
+  const auto run = [&](int crash, double value, std::int64_t epochs) {
+    Counted counted;
+    counted.keep_in(folder);
+    for (int window = 0; window < 4; ++window) {
+      if (window == crash) throw std::domain_error("crash");
+      counted.fit({.more_epochs = epochs}, value);
+    }
+    return counted.value();
+  };
+  CHECK_THROWS_AS(run(1, 1, 1), std::domain_error);
+  CHECK_THROWS_AS(run(2, 10, 1), std::domain_error);
+  CHECK_FAILS(run(-1, 10, 20), "other limits");
+  CHECK(run(-1, 100, 1) == -2 * 211);
+  CHECK_FAILS(run(-1, 5, 1), "is finished");
 }
 
 TEST_CASE("a sliding window resumes with what it saw between its fits, in linear space") {

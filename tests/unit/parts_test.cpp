@@ -44,6 +44,9 @@ TEST_CASE("a loss that is no mean over the rows is refused in slices, unless it 
         return torch::cross_entropy_loss(output, target, torch::arange(1, 20, 9, output.options()));
       }),
       Loss([](const Tensor& output, const Tensor&) {
+        return (output + 3 + 0.1 * torch::randn_like(output)).square().sum();
+      }),
+      Loss([](const Tensor& output, const Tensor&) {
         return output.mm(output.t()).logsumexp(1).mean();
       }));
   const auto make = [] { return small_net(); };
@@ -53,6 +56,26 @@ TEST_CASE("a loss that is no mean over the rows is refused in slices, unless it 
                  weights(*small_net())) > 0);
   CHECK(distance(trained_in_slices(options, make, loss, small_data(24), 0), weights(*small_net())) >
         0);
+}
+
+TEST_CASE("a difference that the first slices hide is found later") {
+  const Loss weighted = [](const Tensor& output, const Tensor& target) {
+    return torch::cross_entropy_loss(output, target, torch::tensor({1.F, 9.F, 20.F}));
+  };
+  const Loss plain = [](const Tensor& output, const Tensor& target) {
+    return torch::cross_entropy_loss(output, target);
+  };
+  const auto from_zero = [] {
+    const nn::Linear layer(4, 3);
+    for (const auto& parameter : layer->parameters()) parameter.detach().zero_();
+    return layer;
+  };
+  CHECK_FAILS(trained_in_slices({.device = "cpu"}, from_zero, weighted, small_data(32), 8),
+              "WeightedMean");
+  const auto padded_late = small_data(56);
+  padded_late.target[53] = -100;
+  CHECK_FAILS(trained_in_slices({.device = "cpu"}, from_zero, plain, padded_late, 8),
+              "WeightedMean");
 }
 
 TEST_CASE("a time-major batch is refused in slices, and one with its samples first is not") {
@@ -88,6 +111,25 @@ TEST_CASE("the trial passes right steps, and leaves no trace in them", "[device]
       trained_in_slices(options, make, loss, small_data(30), 3 + seed, seed % 3 == 1);
   CHECK(distance(found, trained_in_slices(options, make, tl::per_slice(loss), small_data(30),
                                           3 + seed, seed % 3 == 1)) == 0);
+}
+
+TEST_CASE("the trial leaves a loss's own generator and sums as they were") {
+  const auto run = [](bool is_tried) {
+    const Usual usual;
+    auto generator = at::detail::createCPUGenerator(1);
+    usual.rt.track("generator", generator);
+    tl::Accumulator<1> seen;
+    const Loss loss = [&](const Tensor& output, const Tensor& target) {
+      seen.add(target.size(0));
+      return torch::cross_entropy_loss(output + torch::randn(output.sizes(), generator), target);
+    };
+    const StepFunction step = is_tried ? StepFunction(tl::supervised(usual.net, usual.opt, loss))
+                                       : tl::supervised(usual.net, usual.opt, tl::per_slice(loss));
+    tl::Trainer(usual.rt, step).fit(Batches(2, small_data(8)), {.micro_batch = 4});
+    CHECK(seen[0] == 16);
+    return weights(*usual.net);
+  };
+  CHECK(distance(run(true), run(false)) == 0);
 }
 
 TEST_CASE("a step that works in place never changes the data", "[device]") {
@@ -146,7 +188,19 @@ TEST_CASE("an update whose gradient is NaN changes nothing under clip_norm", "[d
                  run(Batches(5, good)).first) < 1e-6);
   CHECK_THAT(run({good, bad, good}, true).second,
              ContainsSubstring("a gradient of optimizer \"opt\""));
-  if (kind == 0) CHECK_FAILS(run(Batches(60, bad)), "50 updates in a row");
+  if (kind == 0) CHECK_FAILS(run(Batches(60, bad)), "in a row");
+}
+
+TEST_CASE("statistics that a skipped update has spoilt are a failure, and are not saved",
+          "[device]") {
+  const Folder folder;
+  Usual usual({.device = each_device()}, nn::Sequential{nn::BatchNorm1d(4), nn::Linear(4, 3)});
+  usual.opt.clip_norm(1);
+  usual.trainer.add(tl::Checkpointing({.directory = folder.path, .every_updates = 2}));
+  const Batches batches{small_data(4), small_data(4), small_data(4)};
+  batches[1].input[0] = NAN;
+  CHECK_FAILS(usual.trainer.fit(batches), "net/0.running_mean");
+  CHECK(folder.names() == std::set<std::string>{".lock"});
 }
 
 }  // namespace testing

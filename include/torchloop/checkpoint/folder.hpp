@@ -128,7 +128,12 @@ class CheckpointFolder {
     if (std::filesystem::exists(kept)) return;
     std::error_code no_links;
     std::filesystem::create_hard_link(best, kept, no_links);
-    if (no_links) std::filesystem::copy_file(best, kept);
+    if (no_links) {
+      const auto copy = path_ / text_of(best_name, partial_suffix);
+      std::filesystem::copy_file(best, copy, std::filesystem::copy_options::overwrite_existing);
+      File::to_append(copy).sync();
+      std::filesystem::rename(copy, kept);
+    }
     if (earlier_fits >= fits) return;
     for (const auto& name : names()) {
       if (number_in(name, earlier_best_prefix).value_or(last) <= fits - earlier_fits)

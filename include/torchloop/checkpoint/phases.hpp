@@ -4,9 +4,9 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <torchloop/checkpoint/between_fits.hpp>
 #include <torchloop/checkpoint/fit_journal.hpp>
 #include <torchloop/checkpoint/set_aside.hpp>
-#include <torchloop/checkpoint/stop_notes.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -28,12 +28,17 @@ struct Interruption {
 
 /// What a runtime carries from one `fit` to the next, whichever trainers they belong to.
 struct Phases {
+  /// The program has more to do in that folder.
+  void leave_between_fits(const std::filesystem::path& folder) {
+    if (const auto own = between_fits.extract(folder)) own.mapped()->give_way();
+  }
+
   /// By the folder or file that their fits resume from.
   std::map<std::filesystem::path, FitJournal> journals;
   /// The journal whose last fit was stopped by a callback, until the next fit that resumes begins.
   const FitJournal* stopped_last = nullptr;
-  /// For the same time, on rank 0.
-  std::shared_ptr<PendingStop> pending_stop;
+  /// On rank 0, for each folder whose last fit has ended.
+  std::map<std::filesystem::path, std::shared_ptr<BetweenFits>> between_fits;
   std::vector<Interruption> interruptions;
   WeightsSetAside set_aside;
   /// During `on_save`: what a checkpoint is to say about the fits.

@@ -12,6 +12,12 @@ inline bool same_bits(const torch::Tensor& a, const torch::Tensor& b) {
          bytes_of(as_stored(values_of(a))) == bytes_of(as_stored(values_of(b)));
 }
 
+inline bool same_bits(const State& a, const State& b) {
+  return std::ranges::equal(a.tensors(), b.tensors(), [](const auto& one, const auto& other) {
+    return one.first == other.first && same_bits(one.second, other.second);
+  });
+}
+
 /// Puts `shown` in the place of a snapshot's weights, and keeps those that differ under "trained".
 inline void show_other_weights(State& snapshot, const Replica& replica, const State& shown) {
   if (shown.tensors().empty()) return;

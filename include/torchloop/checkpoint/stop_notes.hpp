@@ -1,15 +1,10 @@
 #pragma once
 
-#include <atomic>
-#include <exception>
 #include <filesystem>
-#include <memory>
-#include <mutex>
 #include <string>
 #include <torchloop/checkpoint/fit_journal.hpp>
 #include <torchloop/io/files.hpp>
 #include <torchloop/io/stored.hpp>
-#include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -57,58 +52,6 @@ class StopNotes {
   }
 
   std::filesystem::path folder_;
-};
-
-/// Removes a folder's pending note when its runtime or the process ends, unless an exception does
-/// that.
-class PendingStop {
- public:
-  static std::shared_ptr<PendingStop> in(const std::filesystem::path& folder) {
-    auto made = std::make_shared<PendingStop>(folder);
-    auto& all = living();
-    const std::scoped_lock lock(all.mutex);
-    std::erase_if(all.list, std::mem_fn(&std::weak_ptr<PendingStop>::expired));
-    all.list.push_back(made);
-    return made;
-  }
-
-  /// Before a fit resumes there. A note of this very process shows that nothing was killed.
-  static void end_in(const std::filesystem::path& folder) { living().end(&folder); }
-
-  explicit PendingStop(std::filesystem::path folder) : folder_(std::move(folder)) {}
-  ~PendingStop() {
-    if (std::uncaught_exceptions() == 0) end();
-  }
-  PendingStop(const PendingStop&) = delete;
-  PendingStop& operator=(const PendingStop&) = delete;
-
- private:
-  struct Living {
-    ~Living() { end(nullptr); }
-    void end(const std::filesystem::path* folder) noexcept {
-      const std::scoped_lock lock(mutex);
-      for (const auto& weak : list) {
-        if (const auto stop = weak.lock(); stop && (folder == nullptr || stop->folder_ == *folder))
-          stop->end();
-      }
-    }
-
-    std::mutex mutex;
-    std::vector<std::weak_ptr<PendingStop>> list;
-  };
-
-  static Living& living() {
-    static Living all;
-    return all;
-  }
-
-  void end() noexcept {
-    std::error_code ignored;
-    if (!ended_.exchange(true)) std::filesystem::remove(note_, ignored);
-  }
-
-  std::filesystem::path folder_, note_ = folder_ / StopNotes::pending;
-  std::atomic<bool> ended_ = false;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -12,6 +12,7 @@
 #include <torchloop/core/handles.hpp>
 #include <torchloop/core/state.hpp>
 #include <torchloop/core/weights.hpp>
+#include <torchloop/data/loader.hpp>
 #include <utility>
 
 namespace torchloop { inline namespace v1 {
@@ -32,6 +33,10 @@ struct Tracked {
   std::function<void(const State&)> load;
   /// Where the object lies, which shows what it is a member of.
   const void* address;
+  /// Whether it is a plain value, a tensor or the like, which can be put back with no other effect.
+  bool is_plain;
+  /// For a loader in the middle of a pass: a number that each batch changes. Otherwise it gives 0.
+  std::function<std::int64_t()> place_in_pass;
 };
 
 template <class T>
@@ -115,13 +120,25 @@ void load_value(T& object, const State& outer, torch::Device device) {
   }
 }
 
+template <class T>
+std::int64_t place_in_pass([[maybe_unused]] const T& object) {
+  if constexpr (is_loader<T> || is_instance<std::remove_const_t<T>, StreamLoader>) {
+    if (const auto place = Access::state(object)->cursor.reading.lock())
+      return 1 + place->batches + place->samples;
+  }
+  return 0;
+}
+
 template <Trackable T>
 Tracked track(std::string name, const std::shared_ptr<T>& object, torch::Device device) {
   if constexpr (BatchLike<T> && !SavesItself<T> && !ModuleLike<T>)
     LayoutWalk::write(*object).whole("track");
-  return {std::move(name), [object] { return saved_value(*object); },
+  return {std::move(name),
+          [object] { return saved_value(*object); },
           [object, device](const State& state) { load_value(*object, state, device); },
-          object.get()};
+          object.get(),
+          !SavesItself<T>,
+          [object] { return place_in_pass(*object); }};
 }
 
 }  // namespace detail

@@ -64,9 +64,9 @@ template <class T>
 concept MapLike = requires { typename T::mapped_type; };
 
 /// A map's entries in the order of its keys. That of a hash map depends on how it was filled.
-template <MapLike Map, class Visit>
+template <bool Sorts = true, MapLike Map, class Visit>
 void for_each_entry(Map& map, const Visit& visit) {
-  if constexpr (requires {
+  if constexpr (Sorts && requires {
                   typename Map::hasher;
                   requires std::totally_ordered<typename Map::key_type>;
                 }) {
@@ -79,7 +79,7 @@ void for_each_entry(Map& map, const Visit& visit) {
 }
 
 /// Calls `visit(torch::Tensor&)` on every tensor of `value`, undefined ones too, in a fixed order.
-template <class T, class Visit>
+template <bool Sorts = true, class T, class Visit>
 void for_each_slot(T& value, const Visit& visit) {
   if constexpr (!holds_tensors<T>()) {
     return;
@@ -87,18 +87,19 @@ void for_each_slot(T& value, const Visit& visit) {
     visit(value);
   } else if constexpr (TiesTensors<T>) {
     auto members = value.tensors();
-    for_each_slot(members, visit);
+    for_each_slot<Sorts>(members, visit);
   } else if constexpr (is_instance<T, torch::data::Example>) {
-    for_each_slot(value.data, visit);
-    if constexpr (requires { value.target; }) for_each_slot(value.target, visit);
+    for_each_slot<Sorts>(value.data, visit);
+    if constexpr (requires { value.target; }) for_each_slot<Sorts>(value.target, visit);
   } else if constexpr (is_instance<T, std::optional>) {
-    if (value) for_each_slot(*value, visit);
+    if (value) for_each_slot<Sorts>(*value, visit);
   } else if constexpr (MapLike<T>) {
-    for_each_entry(value, [&](const auto&, auto& element) { for_each_slot(element, visit); });
+    for_each_entry<Sorts>(
+        value, [&](const auto&, auto& element) { for_each_slot<Sorts>(element, visit); });
   } else if constexpr (std::ranges::range<T>) {
-    for (auto& element : value) for_each_slot(element, visit);
+    for (auto& element : value) for_each_slot<Sorts>(element, visit);
   } else {
-    std::apply([&](auto&... elements) { (for_each_slot(elements, visit), ...); }, value);
+    std::apply([&](auto&... elements) { (for_each_slot<Sorts>(elements, visit), ...); }, value);
   }
 }
 

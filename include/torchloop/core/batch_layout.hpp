@@ -53,6 +53,10 @@ class LayoutWalk {
   void visit(T& value) {
     if constexpr (std::same_as<T, torch::Tensor>) {
       return;
+    } else if constexpr (std::is_const_v<T>) {
+      left_out_ = c10::demangle_type<T>();
+    } else if constexpr (std::is_array_v<T>) {
+      for (auto& element : value) visit(element);
     } else if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       value = exchanged(value);
     } else if constexpr (TiesTensors<T>) {

@@ -146,6 +146,7 @@ class LoaderStream final : public BatchStream {
     } else if constexpr (is_instance<S, ReplayBuffer>) {
       return {};
     } else {
+      if (samples == 0) return {};
       const auto random = random_state(torch::kCPU);
       std::vector<torch::Tensor> some;
       try {
@@ -154,6 +155,12 @@ class LoaderStream final : public BatchStream {
           auto batch = read(i, 1);
           std::ranges::move(slots_of(batch), std::back_inserter(some));
         }
+        // A source with random numbers of its own gives another sample each time.
+        auto again = read(0, 1);
+        const auto first = slots_of(again);
+        if (some.size() < first.size() ||
+            content_of(first) != content_of({some.begin(), some.begin() + std::ssize(first)}))
+          some.clear();
       } catch (const std::exception&) {
         some.clear();  // it reaches the caller in its batch's place
       }

@@ -40,6 +40,12 @@ class Ring {
   torch::Tensor draw(std::int64_t count);
   State saved() const;
   void load(const State& state);
+  /// Puts the tensor from the place `order[i]` in the place i.
+  void reorder(const std::vector<std::size_t>& order) {
+    if (order.size() != columns_.size()) return;
+    const auto before = columns_;
+    for (std::size_t i = 0; i < order.size(); ++i) columns_[i] = before[order[i]];
+  }
 
  private:
   /// Returns the number of rows.
@@ -64,6 +70,18 @@ struct SharedRing {
     return from_slots<B>(slots);
   }
 
+  /// Format 2 has a hash map's tensors in the map's own order, which a batch of the program shows.
+  void sort_old_columns(B& batch) {
+    if (!std::exchange(is_of_format_2, false)) return;
+    std::map<const torch::Tensor*, std::size_t> places;
+    for_each_slot</*Sorts=*/false>(
+        batch, [&](const torch::Tensor& slot) { places.emplace(&slot, places.size()); });
+    std::vector<std::size_t> order;
+    for_each_slot(batch, [&](const torch::Tensor& slot) { order.push_back(places.at(&slot)); });
+    ring.reorder(order);
+  }
+
+  bool is_of_format_2 = false;
   std::mutex mutex;
   Ring ring;
   /// The first batch without its tensors, for the keys of a map and the like.
@@ -88,6 +106,7 @@ class ReplayBuffer {
   void push(B batch) const {
     const auto rows = detail::slots_of(batch);
     const std::scoped_lock lock(state_->mutex);
+    state_->sort_old_columns(batch);
     state_->ring.push(rows);
     if (!state_->pattern)
       state_->pattern = detail::with_slots(std::move(batch), detail::Tensors(rows.size()));
@@ -138,7 +157,9 @@ class ReplayBuffer {
     if (state.contains("layout"))
       detail::LayoutWalk::read(pattern.emplace(), state.get<std::string>("layout"));
     state_->ring.load(state);
+    state_->is_of_format_2 = !pattern;
     state_->loaded_pattern = std::move(pattern);
+    if (auto& known = state_->pattern) state_->sort_old_columns(*known);
   }
 
  private:

@@ -71,6 +71,13 @@ class SyncedNorms : public std::enable_shared_from_this<SyncedNorms> {
     };
   }
 
+  /// While the result lives, no layer meets the other processes, not even one in disguise.
+  [[nodiscard]] std::shared_ptr<void> keep_apart() {
+    auto undo = std::make_shared<Undo>();
+    undo->steps.emplace_back([this, outer = std::exchange(is_apart_, true)] { is_apart_ = outer; });
+    return undo;
+  }
+
  private:
   struct Layer {
     std::shared_ptr<torch::nn::Module> module;
@@ -103,6 +110,7 @@ class SyncedNorms : public std::enable_shared_from_this<SyncedNorms> {
   }
 
   torch::Tensor run(const Layer& layer, BatchNormCall call) const {
+    if (is_apart_) return {};
     if (layer.count_batch && !call.training) call.momentum = layer.count_batch();
     // A layer with no running statistics uses the batch's in evaluation too, where processes do not
     // meet.
@@ -134,6 +142,7 @@ class SyncedNorms : public std::enable_shared_from_this<SyncedNorms> {
   std::vector<std::shared_ptr<torch::nn::Module>> models_;
   std::list<Layer> layers_;
   TensorSet statistics_;
+  bool is_apart_ = false;
 };
 
 }}}  // namespace torchloop::v1::detail

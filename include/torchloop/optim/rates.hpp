@@ -89,7 +89,10 @@ struct Rates {
     result.scale = state.get<double>("scale");
     // Before format 3, each schedule counted from the first update.
     const auto saved_origin = state.contains("origin") ? state.get<std::int64_t>("origin") : 0;
-    if (saved_origin >= 0) result.origin = saved_origin;
+    // A load that goes back to before the schedule was set has it start there.
+    if (schedule && updates > 0 && origin >= saved_updates && origin != saved_origin)
+      result.origin = saved_updates;
+    else if (saved_origin >= 0) result.origin = saved_origin;
     result.keeps_origin =
         saved_origin >= 0 && updates == 0 && (!schedule || result.schedule_is_from_run);
     return result;

@@ -329,7 +329,7 @@ class Updater {
       gradient_norm = clipping.apply(gradients, is_sharded() ? &replica->collectives : nullptr);
       if (clipping.max_norm != Clipping::off && !device_decides) {
         const bool is_finite = std::isfinite(gradient_norm.item<double>());
-        skipped.note(!is_finite);
+        skipped.note(!is_finite, /*has_trained=*/updates > 0);
         if (!is_finite) return;
       }
       step_optimizer(device_decides, again);

@@ -57,7 +57,7 @@ class Optimizer {
   std::int64_t updates() const;
 
   /// Scales the gradients down where their joint 2-norm is above `limit`. An update with a gradient
-  /// that is infinite or NaN is skipped, and 50 in a row are a failure.
+  /// that is infinite or NaN is skipped, and a long row of them is a failure.
   void clip_norm(double limit) const;
   /// The updates that `clip_norm` has skipped since the program started.
   Number skipped_updates() const;

@@ -166,9 +166,32 @@ struct RuntimeState {
     }
   }
 
-  /// Fails where a check on the accelerator has. All processes call it.
-  void read_checks() const {
-    if (!replica->device.is_cpu()) collectives().on_all([&] { replica->checks.read(); });
+  /// Fails where a check on the accelerator, or on another process, has. All processes call it.
+  void read_checks() {
+    if (replica->device.is_cpu() && !collectives().several()) return;
+    collectives().on_all([&] {
+      throw_any_refusal();
+      replica->checks.read();
+    });
+  }
+
+  void throw_any_refusal() {
+    if (!refusal.empty()) fail(std::exchange(refusal, {}));
+  }
+
+  /// The batch of an update that `clip_norm` skipped has still been through the norms.
+  void require_finite_statistics() const {
+    bool has_skipped = false;
+    for (const auto& updater : optimizers)
+      has_skipped = updater->skipped.take_news() || has_skipped;
+    if (!has_skipped) return;
+    for (const auto& [name, tensor] : replica->weights()) {
+      require(!(name.ends_with("running_mean") || name.ends_with("running_var")) ||
+                  tensor.isfinite().all().item<bool>(),
+              "clip_norm: it has skipped an update whose gradient was not finite, but that batch "
+              "has also spoilt ",
+              name, ". Look for NaN in the data; the checkpoints are from before that batch");
+    }
   }
 
   void discard_pending() const {
@@ -193,6 +216,9 @@ struct RuntimeState {
   RunChanges changes{*replica, optimizers};
   /// While a trainer's step function runs.
   std::optional<RunningStep> running_step{};
+  /// A failure that this process has found in a step, and that all are to throw when they next
+  /// meet.
+  std::string refusal{};
   Feeds feeds{};
   /// Those of compiled steps, which throw where the run has gone wrong.
   std::vector<std::weak_ptr<std::function<void()>>> step_checks{};

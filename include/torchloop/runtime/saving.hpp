@@ -60,6 +60,7 @@ inline void save_runtime(RuntimeState& runtime, const std::filesystem::path& pat
   // The saves of one `on_save` are of one moment, and queue up.
   if (!runtime.phases.fits_to_save) runtime.writer.wait();
   runtime.read_checks();
+  runtime.require_finite_statistics();
   runtime.check_steps();
   const auto snapshot = snapshot_of(runtime);
   // The working folder may change before a thread comes to write.

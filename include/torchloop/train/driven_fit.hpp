@@ -37,6 +37,7 @@ class DrivenFit final : private BatchStream {
     Loop(trainer_).train_batch(batch);
     // An interruption does not cut this off, since the caller's code must follow it in each run.
     if (fit_.has_started() && trainer_.fit.requests.stop.empty()) end_epoch_if_full();
+    if (trainer_.fit.requests.save || fit_.finished()) places_ = places_of_loaders();
     if (!has_asked_ && can_save() && trainer_.fit.requests.save)
       after_last_step_ = {random_state(trainer_.replica().device), host_copy(what_loops_change())};
   }
@@ -44,6 +45,9 @@ class DrivenFit final : private BatchStream {
   bool finished() {
     has_asked_ = true;
     after_last_step_.reset();
+    // An interruption waits for the update that is under way.
+    if (trainer_.fit.interrupted && fit_.has_started() && trainer_.fit.accumulated > 0)
+      return false;
     if (!can_save() || has_last_save_) return fit_.finished();
     if (fit_.finished()) has_last_save_ = trainer_.fit.requests.save = true;
     if (trainer_.fit.requests.save) make_save();
@@ -53,6 +57,10 @@ class DrivenFit final : private BatchStream {
   History end() { return fit_.end(has_last_save_); }
 
  private:
+  static constexpr std::string_view advice =
+      "Call trainer.finished() once a round: after the step and the code that follows it, and "
+      "before the next batch is drawn";
+
   struct Moment {
     State random, values;
   };
@@ -61,7 +69,22 @@ class DrivenFit final : private BatchStream {
     return fit_.has_started() && fit_.trains() && trainer_.fit.accumulated == 0;
   }
 
-  void make_save() const {
+  std::vector<std::int64_t> places_of_loaders() const {
+    std::vector<std::int64_t> places;
+    for (const auto& tracked : trainer_.runtime_state().tracked)
+      places.push_back(tracked.place_in_pass());
+    return places;
+  }
+
+  void make_save() {
+    const auto now = places_of_loaders();
+    const auto then = std::exchange(places_, {});
+    for (std::size_t i = 0; i < then.size() && trainer_.fit.journal != nullptr; ++i) {
+      require(now[i] == 0 || now[i] == then[i], "finished: the tracked loader \"",
+              trainer_.runtime_state().tracked[i].name,
+              "\" has handed out a batch that no step has had, and a resumed run would skip it. ",
+              advice);
+    }
     trainer_.fit.defers_saves = false;
     act_on_requests(trainer_);
     trainer_.fit.defers_saves = true;
@@ -77,15 +100,14 @@ class DrivenFit final : private BatchStream {
 
   /// Draws since the last step are taken to have made this one's batch. Any other change may belong
   /// to either step.
-  void save_for_a_loop_that_never_asks(const Moment& then) const {
+  void save_for_a_loop_that_never_asks(const Moment& then) {
     trainer_.collectives().on_all([&] {
       const auto now = what_loops_change();
       for (const auto& [name, tensor] : now.tensors()) {
-        require(
-            then.values.contains(name) && same_bits(tensor, then.values.get(name)),
-            "step: the loop changes ", name,
-            " between two steps, so a checkpoint must be written where a round of it ends. "
-            "Call trainer.finished() there, as in for (trainer.begin(...); !trainer.finished();)");
+        require(then.values.contains(name) && same_bits(tensor, then.values.get(name)),
+                "step: the loop changes ", name,
+                " between two steps, so a checkpoint must be written where a round of it ends. ",
+                advice);
       }
     });
     const auto device = trainer_.replica().device;
@@ -110,6 +132,8 @@ class DrivenFit final : private BatchStream {
   TrainerState& trainer_;
   bool has_asked_ = false, has_last_save_ = false;
   std::optional<Moment> after_last_step_;
+  /// Those of the tracked loaders after the last step, while a save is due.
+  std::vector<std::int64_t> places_;
   Fit fit_;
 };
 

@@ -266,17 +266,18 @@ class Fit {
     journal.last_data = identity_now();
     for (const auto& choice : choices_in_call(*trainer_))
       journal.earlier_calls = crc32c(choice.second, journal.earlier_calls);
-    if (stopped_by.empty() || fit_.replayed) return;
-    phases.stopped_last = &journal;
-    if (fit_.interrupted) return;
-    if (ends_the_job(stopped_by)) trainer_->note_pending_stop("");
-    else if (trainer_->collectives().rank() == 0)
-      phases.pending_stop = PendingStop::in(journal.path);
+    if (fit_.replayed) return;
+    if (trainer_->collectives().rank() == 0)
+      phases.between_fits[journal.path] = BetweenFits::begin(journal.path);
+    if (!stopped_by.empty()) phases.stopped_last = &journal;
+    if (fit_.interrupted) phases.leave_between_fits(journal.path);
+    else if (ends_the_job(stopped_by)) trainer_->note_pending_stop("");
   }
 
   void compare_watched_data() {
+    if (fit_.goes_on && !fit_.restored) return;
     const auto& group = trainer_->collectives();
-    const bool resumes = fit_.restored || fit_.goes_on || !trainer_->has_ended_a_fit;
+    const bool resumes = fit_.restored || !trainer_->has_ended_a_fit;
     auto& watched = trainer_->watched_data;
     // Training may have changed its own data, as it does a stream's.
     const auto training = fit_.data.is_live ? DataIdentity() : fit_.data;

@@ -112,6 +112,7 @@ class Loop {
       throw;
     }
     count(batch);
+    trainer_.runtime_state().throw_any_refusal();
     return means;
   }
 

@@ -10,6 +10,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 
 inline void record(TrainerState& trainer, const Means& means, bool provisional) {
   trainer.runtime_state().read_checks();
+  if (!trainer.stopped()) trainer.runtime_state().require_finite_statistics();
   std::ranges::move(trainer.records_of(means, provisional), std::back_inserter(trainer.records()));
 }
 

@@ -17,8 +17,10 @@ inline bool agree_on_requests(TrainerState& trainer) {
   bool to_record = has_given_values(trainer);
   auto& [stop, interrupt, save, abandon_save] = trainer.fit.requests;
   if (const auto& group = trainer.collectives(); group.several()) {
-    const auto asked = group.all_reduce(
-        {save ? 1. : 0., stop.empty() ? 0. : 1., interrupt.empty() ? 0. : 1., to_record ? 1. : 0.});
+    const auto asked =
+        group.all_reduce({save ? 1. : 0., stop.empty() ? 0. : 1., interrupt.empty() ? 0. : 1.,
+                          to_record ? 1. : 0., trainer.runtime_state().refusal.empty() ? 0. : 1.});
+    if (asked[4] > 0) trainer.runtime_state().read_checks();
     const auto first_reason = [&](const std::string& own) {
       const auto reasons = group.all_gather(own);
       return *std::ranges::find_if_not(reasons, &std::string::empty);

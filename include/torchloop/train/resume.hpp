@@ -39,9 +39,12 @@ class Resumption {
     const auto number = match(saved);
     const auto& entry = saved[number];
     // The counts from which a later fit takes its limits may be others in this run.
-    if (number > 0 && entry.call == fit_.call) {
-      if (entry.last_epoch >= 0) fit_.options.epochs = entry.last_epoch;
-      if (entry.last_update >= 0) fit_.options.updates = entry.last_update;
+    if (entry.call == fit_.call) {
+      const auto take = [&](std::optional<std::int64_t>& limit, std::int64_t before) {
+        if (limit && (number > 0 || before > *limit)) limit = before;
+      };
+      take(fit_.options.epochs, entry.last_epoch);
+      take(fit_.options.updates, entry.last_update);
     }
     if (number + 1 == saved.size()) go_on(entry, number);
     else replay(entry, number);
@@ -55,6 +58,7 @@ class Resumption {
   /// Which of the saved fits this call is. The program may have been edited since.
   std::size_t match(const std::vector<FitEntry>& saved) const {
     const auto next = journal_.ended.size();
+    if (fit_.call.is_relative()) return next;  // such limits say nothing of where it stands
     for (auto i = next; i < saved.size(); ++i) {
       if (saved[i].call == fit_.call) return i;
     }
@@ -70,15 +74,16 @@ class Resumption {
 
   /// This is the fit that wrote the newest checkpoint.
   void go_on(const FitEntry& entry, std::size_t number) {
-    if (!journal_.choices.empty() && newest().contains("fits/choices"))
+    bool was_cut_off = false;
+    trainer_.collectives().on_rank_zero([&] { was_cut_off = BetweenFits::was_cut_off(place_); });
+    // A program of several fits that was cut off after this one is not finished.
+    const bool has_more_to_do = was_cut_off && (number > 0 || fit_.call.is_relative());
+    if (!has_more_to_do && !journal_.choices.empty() && newest().contains("fits/choices"))
       fit_.restored_choices = newest().get<std::string>("fits/choices");
     restore(newest());
     fit_.continued = entry.call == fit_.call;
     std::string reason;
-    trainer_.collectives().on_rank_zero([&] {
-      PendingStop::end_in(place_);
-      reason = StopNotes(place_).reason(number, entry);
-    });
+    trainer_.collectives().on_rank_zero([&] { reason = StopNotes(place_).reason(number, entry); });
     reason = trainer_.collectives().all_gather(reason).front();
     if (fit_.continued && !reason.empty()) fit_.requests.stop = reason;
   }
@@ -224,6 +229,7 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& path,
   const auto place = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
   auto& phases = trainer.phases();
   trainer.make_last_stop_final();
+  phases.leave_between_fits(place);
   // A fit that resumes from several places counts among those of the first.
   if (fit.journal == nullptr) {
     fit.journal = &phases.journals.try_emplace(place, FitJournal{place}).first->second;

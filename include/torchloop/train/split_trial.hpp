@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -10,14 +11,12 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-struct Replica;
-
 /// Finds out whether a `supervised` step gives the same on parts of a batch as on all of it, as
 /// slices, processes and means over padded batches assume.
 ///
-/// It runs the model and the functions on a few rows of the first batches, whole and in two parts,
-/// in eval mode and with no trace. Where they throw or draw random numbers, it cannot tell, and
-/// lets them pass.
+/// It runs the model and the functions on a few rows, whole and in two parts, in eval mode and with
+/// no trace. Where they throw, it cannot tell, and lets them pass. The first four slices are tried,
+/// and then the 8th, the 16th and so on, as a fresh model or a rare class may hide a difference.
 class SplitTrial {
  public:
   /// A function's value, with what it says that it divided by.
@@ -46,13 +45,17 @@ class SplitTrial {
                   const Batch& batch, c10::function_ref<Subject()> make_subject);
 
  private:
-  static constexpr int most_trials = 4;
-  static constexpr std::int64_t most_rows = 16;
+  static constexpr std::int64_t most_rows = 64;
+  static constexpr std::uint64_t first_trials = 4;
 
-  void run(const Replica& replica, Batch batch, const Subject& subject, bool is_split);
+  /// Returns the difference that it has found, or nothing.
+  std::string run(const RuntimeState& runtime, Batch batch, const Subject& subject, bool is_split);
 
-  /// Of batches that were split, and of others.
-  std::array<int, 2> trials_{};
+  /// The slices so far: of batches that were not split, and of those that were.
+  std::array<std::uint64_t, 2> slices_{};
+  std::uint64_t padded_trials_ = 0;
+  bool has_own_function_ = true;
+  std::int64_t padding_ = padding_target;
   /// A lone row, which waits for a second.
   std::optional<Batch> waiting_;
 };
@@ -63,33 +66,42 @@ class SplitTrial {
 
 #include <torch/nn/modules/batchnorm.h>
 
+#include <torchloop/device/after_replay.hpp>
+#include <torchloop/runtime/evaluation_scope.hpp>
+
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// A scope in which modules run in eval mode and fp32, and after which their buffers and the
-/// generators are as before.
+/// A scope in which modules run in eval mode and fp32. `put_back` restores their buffers, the
+/// generators and the tracked values.
 class Rehearsal {
  public:
-  Rehearsal(const std::vector<torch::nn::Module*>& modules, torch::Device device)
-      : device_(device),
-        random_(random_state(device)),
+  Rehearsal(const std::vector<torch::nn::Module*>& modules, const RuntimeState& runtime)
+      : device_(runtime.replica->device),
+        random_(random_state(device_)),
+        unsynced_(runtime.replica->synced_norms ? runtime.replica->synced_norms->keep_apart()
+                                                : nullptr),
         evaluating_(Access::make<EvaluationScope>(named(modules))) {
     for (const auto* module : modules) {
       for (const auto& buffer : module->buffers())
         buffers_.emplace_back(buffer, buffer.detach().clone());
     }
+    for (const auto& tracked : runtime.tracked) {
+      if (tracked.is_plain) tracked_.emplace_back(&tracked, host_copy(tracked.save()));
+    }
+    ChangesInReplays::recording = &dropped_;  // those of an `Accumulator` or a `ConfusionMatrix`
   }
+  ~Rehearsal() { ChangesInReplays::recording = nullptr; }
+  Rehearsal(const Rehearsal&) = delete;
+  Rehearsal& operator=(const Rehearsal&) = delete;
 
-  /// Puts all back. Returns whether the generators had moved.
-  bool end() const {
+  void put_back() const {
     for (const auto& [buffer, values] : buffers_) {
       if (!same_bits(buffer, values)) overwrite(buffer, values);
     }
-    const auto now = random_state(device_);
-    const bool has_drawn = std::ranges::any_of(now.tensors(), [&](const auto& entry) {
-      return !entry.second.equal(random_.get(entry.first));
-    });
-    if (has_drawn) set_random_state(device_, random_);
-    return has_drawn;
+    for (const auto& [tracked, before] : tracked_) {
+      if (!same_bits(tracked->save(), before)) tracked->load(before);
+    }
+    if (!same_bits(random_state(device_), random_)) set_random_state(device_, random_);
   }
 
  private:
@@ -105,6 +117,9 @@ class Rehearsal {
   torch::Device device_;
   State random_;
   std::vector<std::pair<torch::Tensor, torch::Tensor>> buffers_;
+  std::vector<std::pair<const Tracked*, State>> tracked_;
+  std::vector<AfterReplay> dropped_;
+  std::shared_ptr<void> unsynced_;
   NoAutocast no_autocast_;
   EvaluationScope evaluating_;
 };
@@ -130,74 +145,130 @@ inline bool has_norm_without_statistics(const torch::nn::Module& model) {
   return found;
 }
 
-/// One function's value from its values on parts, as an update or an epoch would have it.
-struct JoinedScore {
-  void add(const SplitTrial::Score& score, std::int64_t rows) {
-    const double weight = score.weight ? score.weight->count.value() : static_cast<double>(rows);
-    if (weight == 0) return;
-    total += weight * score.value.value();
-    weights += weight;
-    largest = std::max(largest, std::abs(score.value.value()));
+inline bool may_be_padded(const torch::Tensor& target) {
+  return target.defined() && c10::isIntegralType(target.scalar_type(), /*includeBool=*/false);
+}
+
+/// Some rows, whole and cut in two.
+struct Comparison {
+  /// A function's value on the whole, and as an update or an epoch would join its values on the
+  /// parts.
+  struct Values {
+    bool differ() const {
+      return std::isfinite(whole) && weights > 0 &&
+             !(std::abs(joined() - whole) <= tolerance * largest + 1e-7);
+    }
+    double joined() const { return total / weights; }
+
+    double whole = NAN, total = 0, weights = 0, largest = 0, tolerance = 1e-3;
+  };
+
+  bool model_joins_rows() const {
+    const auto whole = pass(all).outputs;
+    // One that gives other outputs for the same rows has random numbers or state of its own.
+    return std::ranges::any_of(parts, [&](const Rows& rows) { return differ(whole, rows); }) &&
+           !differ(whole, all);
   }
 
-  double total = 0, weights = 0, largest = 0;
+  Values values_of(std::size_t function) const {
+    const auto whole = pass(all);
+    Values values{score(whole, function, whole.outputs, all).value.value()};
+    for (const auto& rows : parts) {
+      auto part = pass(rows);
+      // The whole's own outputs, so that the function sees no rounding.
+      for (std::size_t i = 0; i < part.outputs.size(); ++i) {
+        if (const auto same = same_rows(whole.outputs, part.outputs, i, rows); same.defined()) {
+          part.outputs[i] = same;
+          if (same.element_size() <= 2) values.tolerance = tolerance_for(same);
+        }
+      }
+      const auto [value, given] = score(part, function, part.outputs, rows);
+      const double weight = given ? given->count.value() : static_cast<double>(rows.count);
+      if (weight == 0) continue;
+      values.total += weight * value.value();
+      values.weights += weight;
+      values.largest = std::max(values.largest, std::abs(value.value()));
+    }
+    return values;
+  }
+
+  /// Whether a difference stands out from the noise of a function that draws random numbers.
+  bool differs_each_time(std::size_t function) const {
+    constexpr int rounds = 16;
+    double sum = 0, squares = 0;
+    for (int round = 0; round < rounds; ++round) {
+      const auto values = values_of(function);
+      if (!values.differ()) return false;
+      sum += values.joined() - values.whole;
+      squares += std::pow(values.joined() - values.whole, 2);
+    }
+    const double mean = sum / rounds, variance = squares / rounds - mean * mean;
+    return !(mean * mean <= 16 * variance);
+  }
+
+  struct Rows {
+    std::int64_t first, count;
+  };
+
+  /// A copy, since the model and the functions may work in place.
+  static torch::Tensor copy_of(const torch::Tensor& tensor, const Rows& rows) {
+    return tensor.defined()
+               ? (tensor.dim() > 0 ? tensor.narrow(0, rows.first, rows.count) : tensor).clone()
+               : tensor;
+  }
+
+  SplitTrial::Pass pass(const Rows& rows) const { return subject.run(copy_of(batch.input, rows)); }
+
+  SplitTrial::Score score(const SplitTrial::Pass& of, std::size_t function, Tensors outputs,
+                          const Rows& rows) const {
+    for (auto& output : outputs) output = output.defined() ? output.clone() : output;
+    return of.score(function, outputs, copy_of(batch.target, rows));
+  }
+
+  /// The rows of the whole's i-th output that the part's stands for, if its first dimension is the
+  /// rows.
+  torch::Tensor same_rows(const Tensors& whole, const Tensors& part, std::size_t i,
+                          const Rows& rows) const {
+    if (i >= whole.size() || !part[i].defined() || !whole[i].defined() || whole[i].dim() == 0 ||
+        whole[i].size(0) != all.count)
+      return {};
+    const auto same = whole[i].narrow(0, rows.first, rows.count);
+    return same.sizes() == part[i].sizes() ? same : torch::Tensor();
+  }
+
+  bool differ(const Tensors& whole, const Rows& rows) const {
+    const auto size_of = [](const torch::Tensor& tensor) {
+      return at_least_float(tensor).abs().square().mean().sqrt().item<double>();
+    };
+    const auto part = pass(rows).outputs;
+    for (std::size_t i = 0; i < part.size(); ++i) {
+      const auto same = same_rows(whole, part, i, rows);
+      if (!same.defined() || !(same.is_floating_point() || same.is_complex())) continue;
+      // The same rows again get the same kernels, so any noise shows.
+      const double tolerance = rows.count == all.count ? 1e-5 : tolerance_for(same);
+      if (size_of(part[i] - same) > tolerance * size_of(whole[i]) + 1e-6) return true;
+    }
+    return false;
+  }
+
+  const SplitTrial::Subject& subject;
+  Batch batch;
+  Rows all;
+  std::array<Rows, 2> parts;
 };
 
-/// What shows that the whole of `batch` and its two parts differ, or nothing.
-inline std::string difference_of_parts(const Batch& batch, std::int64_t cut,
-                                       const SplitTrial::Subject& subject, bool compares_rows,
-                                       std::size_t functions) {
-  const auto rows = batch.input.size(0);
-  // Copies, since the model and the functions may work in place.
-  const auto copy = [](const torch::Tensor& tensor, std::int64_t first, std::int64_t count) {
-    return tensor.defined() ? (tensor.dim() > 0 ? tensor.narrow(0, first, count) : tensor).clone()
-                            : tensor;
-  };
-  const auto score = [&](const SplitTrial::Pass& pass, std::size_t function, Tensors outputs,
-                         std::int64_t first, std::int64_t count) {
-    for (auto& output : outputs) output = output.defined() ? output.clone() : output;
-    return pass.score(function, outputs, copy(batch.target, first, count));
-  };
-  const auto whole = subject.run(copy(batch.input, 0, rows));
-  std::vector<double> expected(functions, NAN);
+/// What shows that the whole and its parts differ in the first so many `functions`, or nothing.
+inline std::string difference_in(const Comparison& comparison, bool compares_rows,
+                                 std::size_t functions) {
+  if (compares_rows && comparison.model_joins_rows())
+    return "the model's output for a row depends on the other rows, as it does where the first "
+           "dimension is time. Put the samples first, as with batch_first";
   for (std::size_t i = 0; i < functions; ++i) {
-    if (!subject.own_functions[i].empty())
-      expected[i] = score(whole, i, whole.outputs, 0, rows).value.value();
-  }
-
-  double tolerance = 1e-3;
-  std::vector<JoinedScore> joined(functions);
-  for (const auto& [first, count] : {std::pair{std::int64_t{0}, cut}, std::pair{cut, rows - cut}}) {
-    auto part = subject.run(copy(batch.input, first, count));
-    for (std::size_t i = 0; i < std::min(part.outputs.size(), whole.outputs.size()); ++i) {
-      auto& own = part.outputs[i];
-      const auto& all = whole.outputs[i];
-      if (!own.defined() || !all.defined() || all.dim() == 0 || all.size(0) != rows ||
-          own.sizes() != all.narrow(0, first, count).sizes())
-        continue;
-      const auto wanted = all.narrow(0, first, count);
-      if (own.element_size() <= 2) tolerance = tolerance_for(own);
-      const auto size_of = [](const torch::Tensor& tensor) {
-        return at_least_float(tensor).abs().square().mean().sqrt().item<double>();
-      };
-      if (compares_rows && (own.is_floating_point() || own.is_complex()) &&
-          size_of(own - wanted) > tolerance_for(own) * size_of(all) + 1e-6)
-        return "the model's output for a row depends on the other rows, as it does where the first "
-               "dimension is time. Put the samples first, as with batch_first";
-      own = wanted;  // so that the functions see no rounding
-    }
-    for (std::size_t i = 0; i < functions; ++i) {
-      if (std::isfinite(expected[i]))
-        joined[i].add(score(part, i, part.outputs, first, count), count);
-    }
-  }
-  for (std::size_t i = 0; i < functions; ++i) {
-    const double found = joined[i].total / joined[i].weights;
-    if (!std::isfinite(expected[i]) || joined[i].weights == 0 ||
-        std::abs(found - expected[i]) <= tolerance * joined[i].largest + 1e-7)
-      continue;
-    return text_of(subject.own_functions[i], " is ", expected[i], " on ", rows, " rows, but ",
-                   found,
+    const auto& name = comparison.subject.own_functions[i];
+    const auto values = name.empty() ? Comparison::Values() : comparison.values_of(i);
+    if (!values.differ() || !comparison.differs_each_time(i)) continue;
+    return text_of(name, " is ", values.whole, " on ", comparison.all.count, " rows, but ",
+                   values.joined(),
                    " as the mean over two parts of them. If it is a sum, or divides by tokens or "
                    "class weights, make it a mean and have it return "
                    "tl::WeightedMean{mean, divisor}");
@@ -208,58 +279,61 @@ inline std::string difference_of_parts(const Batch& batch, std::int64_t cut,
 TORCHLOOP_INLINE void SplitTrial::ask(const std::shared_ptr<SplitTrial>& trial,
                                       const StepState& step, const Batch& batch,
                                       c10::function_ref<Subject()> make_subject) {
-  const bool is_split = step.is_split();
+  const bool is_split = step.is_split(),
+             watches_padding = trial->has_own_function_ && may_be_padded(batch.target);
   auto& running = step.runtime->running_step;
-  if (trial->trials_.at(is_split) >= most_trials || step.samples == 0 || !running) return;
-  const bool may_be_padded = batch.target.defined() &&
-                             c10::isIntegralType(batch.target.scalar_type(), /*includeBool=*/false);
-  if (!is_split && !may_be_padded) return;
-  running->afterwards = [trial, batch, is_split, subject = make_subject(),
-                         replica = step.runtime->replica.get()] {
-    trial->run(*replica, batch, subject, is_split);
+  if (step.samples == 0 || !running || (!is_split && !watches_padding)) return;
+  // A lone row waits for the next, and does not count.
+  const auto number = trial->waiting_ ? 0 : ++trial->slices_.at(is_split);
+  const bool shows_padding = watches_padding && trial->padded_trials_ < first_trials &&
+                             step.tape == nullptr && batch.target.is_cpu() &&
+                             (batch.target.to(torch::kLong) == trial->padding_).any().item<bool>();
+  if (number > first_trials && !std::has_single_bit(number) && !shows_padding) return;
+  running->afterwards = [trial, batch, is_split, subject = make_subject(), runtime = step.runtime] {
+    const auto difference = trial->run(*runtime, batch, subject, is_split);
+    if (difference.empty()) return;
+    *trial = {};  // so that it fails again
+    runtime->refusal = text_of(
+        "supervised: ",
+        is_split ? "micro_batch or several processes would change the result"
+                 : "the targets have padding, and the result would depend on the batches",
+        ", since ", difference,
+        ". If the step is meant to see one part of a batch at a time, give it tl::per_slice(loss)");
+    if (!runtime->collectives().several()) runtime->throw_any_refusal();
   };
 }
 
-TORCHLOOP_INLINE void SplitTrial::run(const Replica& replica, Batch batch, const Subject& subject,
-                                      bool is_split) {
-  ++trials_.at(is_split);
-  const auto& names = subject.own_functions;
-  const bool has_own_function = !std::ranges::all_of(names, &std::string::empty);
-  if (!is_split && !has_own_function) return;
-  if (!batch.input.defined() || batch.input.dim() == 0) return;
+TORCHLOOP_INLINE std::string SplitTrial::run(const RuntimeState& runtime, Batch batch,
+                                             const Subject& subject, bool is_split) {
+  const auto earlier = std::exchange(waiting_, std::nullopt);
+  has_own_function_ = !std::ranges::all_of(subject.own_functions, &std::string::empty);
+  padding_ = subject.padding;
+  const bool is_padded = has_own_function_ && may_be_padded(batch.target) &&
+                         (batch.target.to(torch::kLong) == padding_).any().item<bool>();
+  if (is_padded) ++padded_trials_;
+  if ((!is_split && !is_padded) || !batch.input.defined() || batch.input.dim() == 0) return {};
 
-  const Rehearsal rehearsal(subject.modules, replica.device);
+  Rehearsal rehearsal(subject.modules, runtime);
   std::string difference;
   try {
-    if (const auto earlier = std::exchange(waiting_, std::nullopt);
-        earlier && batch.input.size(0) == 1)
+    if (earlier && batch.input.size(0) == 1)
       batch = join_batches(std::vector{*earlier, batch},
                            [](const Tensors& parts) { return at::cat(parts); });
-    const auto given = batch.input.size(0), rows = std::min(given, most_rows);
+    const auto rows = std::min(batch.input.size(0), most_rows);
     if (rows == 1)
       waiting_ = map_tensors(batch, [](const torch::Tensor& tensor) { return tensor.clone(); });
-    const bool is_padded = has_own_function && batch.target.defined() &&
-                           c10::isIntegralType(batch.target.scalar_type(), /*includeBool=*/false) &&
-                           (batch.target.to(torch::kLong) == subject.padding).any().item<bool>();
     const bool compares_rows = is_split && !has_norm_without_statistics(*subject.modules.front());
-    batch = slice_batch(batch, given, 0, rows);
     // Halves, and then a small part, whose classes or lengths are hardly ever those of the whole.
     for (const auto cut : {rows / 2, std::int64_t{rows > 3 ? 1 : 0}}) {
-      if (cut > 0 && difference.empty() && (is_split || is_padded))
-        difference =
-            difference_of_parts(batch, cut, subject, compares_rows, is_padded ? names.size() : 1);
+      if (cut == 0 || !difference.empty()) continue;
+      difference = difference_in({subject, batch, {0, rows}, {{{0, cut}, {cut, rows - cut}}}},
+                                 compares_rows, is_padded ? subject.own_functions.size() : 1);
     }
   } catch (const std::exception&) {
     difference.clear();
   }
-  const bool has_drawn = rehearsal.end();
-  if (difference.empty() || has_drawn) return;
-  --trials_.at(is_split);  // so that it fails again
-  fail("supervised: ",
-       is_split ? "micro_batch or several processes would change the result"
-                : "the targets have padding, and the result would depend on the batches",
-       ", since ", difference,
-       ". If the step is meant to see one part of a batch at a time, give it tl::per_slice(loss)");
+  rehearsal.put_back();
+  return difference;
 }
 
 }}}  // namespace torchloop::v1::detail

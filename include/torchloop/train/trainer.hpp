@@ -111,7 +111,7 @@ class Trainer {
   }
 
   /// After `begin`: whether a limit is reached, or a callback has asked to stop. Checkpoints are
-  /// written here, so call it at the top of the loop, on all processes.
+  /// written here, so call it on all processes once a round, before its batch is drawn.
   bool finished() const { return state_.finished(); }
 
   /// Ends the fit that `begin` began, and returns the whole history.

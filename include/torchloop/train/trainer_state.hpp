@@ -203,8 +203,8 @@ struct TrainerState final : Saveable {
     collectives().on_rank_zero([&] {
       StopNotes(journal->path)
           .write(StopNotes::final, journal->ended.size() - 1, journal->ended.back());
+      StopNotes(journal->path).remove(StopNotes::pending);
     });
-    phases().pending_stop.reset();
   }
 
   /// The means over all processes, as records of this moment.
