@@ -233,11 +233,10 @@ class CheckpointFolder {
   }
 
   std::vector<std::string> names() const {
-    std::vector<std::string> names;
-    if (!std::filesystem::exists(path_)) return names;
-    for (const auto& entry : std::filesystem::directory_iterator(path_)) {
-      names.push_back(entry.path().filename().string());
-    }
+    std::error_code error;
+    auto names = names_in(path_, error);
+    require(!error || error == std::errc::no_such_file_or_directory, "cannot read the folder ",
+            path_.string(), ": ", error.message());
     return names;
   }
 

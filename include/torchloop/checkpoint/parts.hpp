@@ -75,24 +75,26 @@ class PartsFolder {
   static void remove_unused(const std::filesystem::path& folder,
                             const std::function<bool(const std::string&)>& is_ours) {
     std::map<std::string, std::filesystem::path> unused;
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-      const auto stem = entry.path().stem();
-      if (entry.path().extension() == suffix && stem.has_extension() &&
-          is_ours(stem.stem().string()))
-        unused[stem.extension().string().substr(1)] = entry.path();
+    std::error_code error;
+    const auto names = names_in(folder, error);
+    if (error) return;
+    for (const auto& name : names) {
+      if (!name.ends_with(suffix)) continue;
+      const auto stem = std::filesystem::path(name).stem();
+      if (stem.has_extension() && is_ours(stem.stem().string()))
+        unused[stem.extension().string().substr(1)] = folder / name;
     }
-    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    for (const auto& name : names) {
       if (unused.empty()) return;
       try {
-        if (entry.is_regular_file())
-          unused.erase(metadata_at_start(entry.path(), "parts").value_or(""));
+        if (std::filesystem::is_regular_file(folder / name))
+          unused.erase(metadata_at_start(folder / name, "parts").value_or(""));
       } catch (const Failure&) {
-        if (entry.path().extension() == ".safetensors") return;  // it may need any of them
+        if (name.ends_with(".safetensors")) return;  // it may need any of them
       }
     }
     for (const auto& [token, path] : unused) {
-      if (token.size() == 2 * no_checksum.size()) std::filesystem::remove_all(path, ignored);
+      if (token.size() == 2 * no_checksum.size()) std::filesystem::remove_all(path, error);
     }
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
@@ -18,6 +19,7 @@
 #include <system_error>
 #include <torchloop/core/failure.hpp>
 #include <utility>
+#include <vector>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -126,6 +128,23 @@ class File {
   std::filesystem::path path_;
   int descriptor_;
 };
+
+/// What `folder` holds. Every save asks, and the paths of a `directory_iterator` would take longer
+/// than the save in a folder of a thousand fits.
+inline std::vector<std::string> names_in(const std::filesystem::path& folder,
+                                         std::error_code& error) {
+  std::vector<std::string> names;
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(::opendir(folder.c_str()), ::closedir);
+  while (listing) {
+    errno = 0;
+    const auto* entry = ::readdir(listing.get());
+    if (entry == nullptr) break;
+    if (const std::string_view name = entry->d_name; name != "." && name != "..")
+      names.emplace_back(name);
+  }
+  error.assign(errno, std::generic_category());
+  return names;
+}
 
 inline int process_id() { return ::getpid(); }
 

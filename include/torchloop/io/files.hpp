@@ -77,20 +77,20 @@ inline void make_folder(const std::filesystem::path& folder) {
 inline void remove_dead_partials(const std::filesystem::path& target) {
   const auto start = target.filename().string() + '.';
   std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(target.parent_path(), ignored)) {
-    const auto name = entry.path().filename().string();
+  for (const auto& name : names_in(target.parent_path(), ignored)) {
     if (!name.starts_with(start)) continue;
+    const auto file = target.parent_path() / name;
     int writer = 0;
     const auto* end =
         std::from_chars(name.data() + start.size(), name.data() + name.size(), writer).ptr;
     if (end != partial_suffix || writer <= 0 || process_exists(writer)) continue;
     try {
-      const auto lock = File::to_lock(entry.path()).try_lock();
+      const auto lock = File::to_lock(file).try_lock();
       const auto an_hour_ago =
           std::filesystem::file_time_type::clock::now() - std::chrono::hours(1);
       if (lock == Lock::taken ||
-          (lock == Lock::unsupported && entry.last_write_time() < an_hour_ago))
-        std::filesystem::remove(entry.path(), ignored);
+          (lock == Lock::unsupported && std::filesystem::last_write_time(file) < an_hour_ago))
+        std::filesystem::remove(file, ignored);
     } catch (const std::runtime_error&) {
       continue;  // it is gone, or another user's
     }
