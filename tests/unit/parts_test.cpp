@@ -74,7 +74,8 @@ TEST_CASE("a difference that the first slices hide is found later") {
               "WeightedMean");
   const auto padded_late = small_data(56);
   padded_late.target[53] = -100;
-  CHECK_FAILS(trained_in_slices({.device = "cpu"}, from_zero, plain, padded_late, 8),
+  CHECK_FAILS(trained_in_slices(
+                  {.device = "cpu"}, [] { return small_net(); }, plain, padded_late, 8),
               "WeightedMean");
 }
 

@@ -23,8 +23,8 @@ class PublishedWeights : public Callback {
  public:
   /// Publishes the weights that the model has now.
   template <class Module>
-  explicit PublishedWeights(const Model<Module>& model, const PublishOptions& options = {})
-      : shared_(std::make_shared<Shared>()), model_(model.ptr()), options_(options) {
+  explicit PublishedWeights(const Model<Module>& trained, const PublishOptions& options = {})
+      : shared_(std::make_shared<Shared>()), model_(trained.ptr()), options_(options) {
     detail::require_positive("PublishedWeights", "every_updates", options.every_updates);
     publish();
   }
