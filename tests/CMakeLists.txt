@@ -36,7 +36,7 @@ file(CONFIGURE OUTPUT own_average.hpp CONTENT "${average}" @ONLY)
 # Each translation unit costs ten seconds before its first line, so the files share a few.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
-set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_target_properties(unit_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 18)
 torchloop_program(unit_tests test_support benchmark_cases example_idx Catch2::Catch2)
 target_include_directories(unit_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # A process for each file and not for each case, since LibTorch takes a second to load.
@@ -76,7 +76,8 @@ set_tests_properties(${all_tests} PROPERTIES ENVIRONMENT_MODIFICATION "OMP_WAIT_
 
 # The longest go first, so that none ends alone on one core.
 set_tests_properties(test_package test_source PROPERTIES COST 200)
-set_tests_properties(test_distributed test_exported test_large test_programs PROPERTIES COST 100)
+set_tests_properties(test_accelerator test_distributed test_examples test_exported test_large
+                     test_launchers test_programs test_science PROPERTIES COST 100)
 
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/replay_test.cpp)
 set_target_properties(loader_tests PROPERTIES UNITY_BUILD ON)

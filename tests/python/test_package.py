@@ -1,7 +1,10 @@
 """The starter project, built outside the checkout in each way that users get torchloop."""
 
+import json
 import os
 import re
+import shlex
+
 import shutil
 from pathlib import Path
 
@@ -11,8 +14,11 @@ from conftest import BUILD, ROOT, cmake_setting, drive, run
 CMAKE = cmake_setting("CMAKE_COMMAND")
 
 
-def train_starter(folder, *options):
+def train_starter(folder, *options, target="train"):
     shutil.copytree(ROOT / "examples/starter", folder / "starter")
+    with (folder / "starter/CMakeLists.txt").open("a") as project:
+        project.write("add_executable(header_only main.cpp)\n")
+        project.write("target_link_libraries(header_only PRIVATE torchloop::torchloop)\n")
     libraries = [
         f"-D{name}={cmake_setting(name)}"
         for name in ("Torch_DIR", "nlohmann_json_DIR", "CMAKE_CXX_COMPILER")
@@ -28,8 +34,8 @@ def train_starter(folder, *options):
         *options,
     )
     assert str(ROOT / "include") not in (folder / "build/compile_commands.json").read_text()
-    run(CMAKE, "--build", folder / "build", timeout=900)
-    printed = run(folder / "build/train", env=os.environ | {"OMP_NUM_THREADS": "1"}).stdout
+    run(CMAKE, "--build", folder / "build", "--target", target, timeout=900)
+    printed = run(folder / "build" / target, env=os.environ | {"OMP_NUM_THREADS": "1"}).stdout
     assert float(printed.split()[-1]) > 0.95
 
 
@@ -41,7 +47,13 @@ def test_an_installed_package_that_was_moved_is_what_cpack_packs(tmp_path):
     run(CMAKE, "-E", "tar", "xf", archive, cwd=tmp_path / "unpacked")
     moved = (tmp_path / "installed").rename(tmp_path / "moved")
     run("diff", "-r", moved, next((tmp_path / "unpacked").iterdir()))
-    train_starter(tmp_path, f"-DCMAKE_PREFIX_PATH={moved}")
+    train_starter(tmp_path, f"-DCMAKE_PREFIX_PATH={moved}", target="header_only")
+    # The next test compiles the precompiled library. Here its sources must find all their headers.
+    entries = json.loads((tmp_path / "build/compile_commands.json").read_text())
+    installed = [entry for entry in entries if Path(entry["file"]).is_relative_to(moved)]
+    assert len(installed) == len(list((ROOT / "cmake").glob("*.cpp")))
+    for entry in installed:
+        run(*shlex.split(entry["command"]), "-M", cwd=entry["directory"])
 
     version = re.search(r"-(.*)\.tar", archive.name)[1]
     assert f"version: {version}\n" in (ROOT / "cmake/recipe/recipe.yaml").read_text()
@@ -58,7 +70,6 @@ def test_fetch_content_with_the_libtorch_in_pytorchs_wheel(tmp_path):
     wheel = [
         f"-DTorch_DIR={torch.__path__[0]}/share/cmake/Torch",
         "-DCMAKE_CXX_COMPILER=c++",
-        "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON",
     ]
     train_starter(tmp_path, f"-DTORCHLOOP_GIT=file://{source}", *wheel)
     assert not (tmp_path / "build/_deps/torchloop-build/examples").exists()
