@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-
 import shutil
 from pathlib import Path
 
