@@ -1,7 +1,7 @@
 // libFuzzer target: the reader of .pt2 archives may refuse an input, and do nothing else. A zip's
 // checksums stop nearly every mutation, so an input may also be the bare records, between NULs.
 
-#include <torchloop/pt2/mode_warnings.hpp>
+#include <torchloop/pt2/mode_checks.hpp>
 
 namespace {
 
@@ -30,7 +30,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {  // 
       const auto model = io::load_exported(
           input.starts_with("PK") ? io::open_pt2(io::bytes_in_memory(input)) : bare_records(input),
           root);
-      io::set_warnings(*model, "input");
+      io::find_mode_faults(*model, "input");
       // So that ASan sees a tensor that reaches past its record.
       for (const auto& source : model->program.sources) {
         if (source.is_stored() && source.tensor.numel() < 10'000)

@@ -44,7 +44,7 @@ std::string described(const Episode& episode) {
   return text;
 }
 
-using Named = std::map<std::string, Tensor>;
+using ByName = std::map<std::string, Tensor>;
 
 }  // namespace
 
@@ -94,7 +94,7 @@ TEST_CASE("a stream of samples of any layout goes on where it was saved") {
 }
 
 TEST_CASE("a replay buffer of maps and optionals is sampled at once after a load") {
-  using Sample = std::pair<Named, std::optional<Tensor>>;
+  using Sample = std::pair<ByName, std::optional<Tensor>>;
   const tl::ReplayBuffer<Sample> first, second, third;
   first.push({{{"b", torch::arange(5)}, {"a", -torch::arange(5)}}, torch::ones({5})});
   for (const auto& [from, to] : {std::pair{first, second}, {second, third}}) {

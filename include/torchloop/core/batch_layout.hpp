@@ -115,7 +115,7 @@ class LayoutWalk {
       return number;
     }
     require(unread_.size() >= sizeof(T), of_another_type);
-    std::memcpy(&number, unread_.data(), sizeof(T));
+    unread_.copy(reinterpret_cast<char*>(&number), sizeof(T));
     unread_.remove_prefix(sizeof(T));
     return number;
   }

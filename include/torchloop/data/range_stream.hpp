@@ -41,7 +41,9 @@ class RangeStream final : public BatchStream {
     // generators as the run left them.
     advance_ = position.batches > 0;
     auto left = position.batches;
-    while (left > 0 && *at_ != std::end(range_) && --left > 0) ++*at_;
+    while (left > 0 && *at_ != std::end(range_)) {
+      if (--left > 0) ++*at_;
+    }
     if (left > 0) advance_ = false;
     if (position.batches > 0) set_random_state(device, now);
     return left == 0;

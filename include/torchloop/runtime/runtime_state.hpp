@@ -152,7 +152,8 @@ struct RuntimeState {
     for (const auto& updater : optimizers) {
       const auto& optimizer = *updater->optimizer;
       require_saveable(updater->name, optimizer);
-      const auto* first = static_cast<const char*>(dynamic_cast<const void*>(&optimizer));
+      const void* whole_object = dynamic_cast<const void*>(&optimizer);
+      const auto* first = static_cast<const char*>(whole_object);
       const auto is_part = [&](const Tracked& object) {
         return !std::less<const void*>()(object.address, first) &&
                std::less<const void*>()(

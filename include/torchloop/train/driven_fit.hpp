@@ -28,8 +28,7 @@ class DrivenFit final : private BatchStream {
 
   void step(AnyBatch batch) {
     if (!fit_.trains()) return;
-    if (after_last_step_)
-      save_for_a_loop_that_never_asks(*std::exchange(after_last_step_, std::nullopt));
+    if (const auto earlier = std::exchange(after_last_step_, std::nullopt)) save_for_a_loop_that_never_asks(*earlier);
     has_last_save_ = false;
     const auto& position = trainer_.counters.position;
     if (position.batches == 0) trainer_.notify(&Callback::on_epoch_begin);
