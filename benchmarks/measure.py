@@ -43,6 +43,7 @@ BURSTS = {
     "samples": 2,
     "samples_by_hand": 2,
     "checkpoint": 1,
+    "fits": 1,
     "transformer": 2,
     "cached_transformer": 2,
     "holding": 1,

@@ -315,6 +315,7 @@ std::vector<Case> part_cases() {
   grow("tensors_by_hand", 1, growth_by_hand_trial(100, 10), growth_by_hand_trial(1000, 10));
   grow("updates", 1, growth_trial(4, 100), growth_trial(4, 1000));
   grow("fits", 1, windows_trial(100), windows_trial(1000));
+  for (auto& entry : std::span(cases).last(2)) entry.takes_seconds = true;
   return cases;
 }
 

@@ -55,22 +55,7 @@ class CheckpointFolder {
 
   /// Newest first. The best one counts only where there is no other. One whose start is damaged may
   /// be of any fit, so it comes first, and is reported when the run resumes.
-  std::vector<Entry> checkpoints() const {
-    std::vector<Entry> found;
-    const auto add = [&](std::string_view name, std::int64_t updates) {
-      found.push_back({fit_of_checkpoint(path_ / name).value_or(last), updates, path_ / name});
-    };
-    for (const auto& name : names()) {
-      if (const auto updates = number_in(name, regular_prefix)) add(name, *updates);
-      else if (const auto number = number_in(name, end_prefix))
-        found.push_back({*number - 1, last, path_ / name});
-    }
-    if (found.empty() && std::filesystem::exists(path_ / best_name)) add(best_name, 0);
-    std::ranges::sort(found, std::greater(), [](const Entry& entry) {
-      return std::tie(entry.fit, entry.updates, entry.path);
-    });
-    return found;
-  }
+  std::vector<Entry> checkpoints() const { return checkpoints_among(names()); }
 
   std::filesystem::path path_for(std::int64_t updates) const {
     auto digits = std::to_string(updates);
@@ -91,17 +76,22 @@ class CheckpointFolder {
   void prune(const std::filesystem::path& written, std::int64_t newest,
              std::int64_t earlier_fits) const {
     StopNotes(path_).remove(StopNotes::final);
+    auto listed = names();
+    if (earlier_fits >= std::ssize(listed)) drop_settled_ends(listed);
     std::set<std::int64_t> fits{fit_of_checkpoint(written).value_or(last), last};
     std::vector<std::int64_t> ends;
-    for (const auto& entry : checkpoints()) {
-      const bool is_kept_end = fits.insert(entry.fit).second && --earlier_fits >= 0;
+    for (const auto& entry : checkpoints_among(listed)) {
+      const bool has_later_end = entry.updates != last && entry.fit != last &&
+                                 std::filesystem::exists(numbered(end_prefix, entry.fit + 1));
+      const bool is_kept_end =
+          !has_later_end && fits.insert(entry.fit).second && --earlier_fits >= 0;
       if ((entry.updates != last && --newest >= 0) || entry.path == written) continue;
       if (is_kept_end) ends.push_back(entry.fit + 1);
       if (!is_kept_end) std::filesystem::remove(entry.path);
       else if (entry.updates != last) keep_as_end(entry);
     }
     store_history_once(ends);
-    remove_unused_parts();
+    if (std::ranges::any_of(listed, PartsFolder::is_such_a_name)) remove_unused_parts();
   }
 
   /// The last checkpoint of a fit, or nothing.
@@ -186,6 +176,7 @@ class CheckpointFolder {
   static constexpr std::string_view earlier_best_prefix = "best-after-fit-";
   static constexpr std::string_view suffix = ".safetensors";
   static constexpr std::string_view aside_name = "best-before-last.safetensors";
+
   static constexpr auto last = std::numeric_limits<std::int64_t>::max();
 
   static std::optional<std::int64_t> number_in(const std::string& name, std::string_view prefix) {
@@ -198,6 +189,34 @@ class CheckpointFolder {
 
   std::filesystem::path numbered(std::string_view prefix, std::int64_t number) const {
     return path_ / text_of(prefix, number, suffix);
+  }
+
+  std::vector<Entry> checkpoints_among(const std::vector<std::string>& names) const {
+    std::vector<Entry> found;
+    const auto add = [&](std::string_view name, std::int64_t updates) {
+      found.push_back({fit_of_checkpoint(path_ / name).value_or(last), updates, path_ / name});
+    };
+    for (const auto& name : names) {
+      if (const auto updates = number_in(name, regular_prefix)) add(name, *updates);
+      else if (const auto number = number_in(name, end_prefix))
+        found.push_back({*number - 1, last, path_ / name});
+    }
+    if (found.empty() && std::filesystem::exists(path_ / best_name)) add(best_name, 0);
+    std::ranges::sort(found, std::greater(), [](const Entry& entry) {
+      return std::tie(entry.fit, entry.updates, entry.path);
+    });
+    return found;
+  }
+
+  /// Where all ends are kept, nothing is left to do to the old ones, which may be thousands.
+  static void drop_settled_ends(std::vector<std::string>& names) {
+    constexpr std::int64_t recent = 16;
+    std::int64_t newest = 0;
+    for (const auto& name : names)
+      newest = std::max(newest, number_in(name, end_prefix).value_or(0));
+    std::erase_if(names, [&](const std::string& name) {
+      return number_in(name, end_prefix).value_or(last) < newest - recent;
+    });
   }
 
   static std::vector<FitEntry> fits_in(const std::filesystem::path& file) {

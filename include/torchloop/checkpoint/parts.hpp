@@ -70,6 +70,15 @@ class PartsFolder {
     return shard;
   }
 
+  /// Whether a file is there that has parts, or that may have had them.
+  static bool are_named_by(const std::filesystem::path& file) try {
+    return std::filesystem::exists(file) && metadata_at_start(file, "parts") != "";
+  } catch (const Failure&) {
+    return true;
+  }
+
+  static bool is_such_a_name(const std::string& name) { return name.ends_with(suffix); }
+
   /// Removes the parts in `folder` that no file there names, if `is_ours` accepts the name of the
   /// checkpoint that they were written for. Those of other names may be of a save under way.
   static void remove_unused(const std::filesystem::path& folder,
@@ -79,7 +88,7 @@ class PartsFolder {
     const auto names = names_in(folder, error);
     if (error) return;
     for (const auto& name : names) {
-      if (!name.ends_with(suffix)) continue;
+      if (!is_such_a_name(name)) continue;
       const auto stem = std::filesystem::path(name).stem();
       if (stem.has_extension() && is_ours(stem.stem().string()))
         unused[stem.extension().string().substr(1)] = folder / name;

@@ -26,10 +26,14 @@ struct CheckpointWrite {
     const auto staged = write_checkpoint(path, whole);
     await_parts();
     if (parts) parts->require_all(ranks);
-    staged.commit();
     const auto target = PartsFolder::real_path(path);
-    PartsFolder::remove_unused(target.parent_path(),
-                               [&](const std::string& name) { return name == target.filename(); });
+    // Listing a folder of many files takes longer than a small save.
+    const bool may_leave_parts = parts || PartsFolder::are_named_by(target);
+    staged.commit();
+    if (may_leave_parts) {
+      PartsFolder::remove_unused(
+          target.parent_path(), [&](const std::string& name) { return name == target.filename(); });
+    }
     if (after) after();
   }
 
