@@ -246,6 +246,23 @@ TEST_CASE("a sliding window resumes with what it saw between its fits, in linear
   CHECK_FAILS(run(whole, windows, 0), ".keep_fits");
 }
 
+TEST_CASE("a control loop whose last round steps past its last epoch ends the same in a rerun") {
+  const Folder folder;
+  const auto run = [&] {
+    Usual usual({.device = "cpu", .seed = 0});
+    usual.trainer.add(tl::Checkpointing({.directory = folder.path, .resume = true}));
+    const auto data = small_data(8);
+    for (usual.trainer.begin(3, {.epochs = 1}); !usual.trainer.finished();) {
+      usual.trainer.step(data);
+      usual.trainer.step(data);
+    }
+    return usual.trainer.end();
+  };
+  const auto first = run();
+  CHECK(first.records().back().updates == 4);
+  CHECK(run() == first);
+}
+
 TEST_CASE("the kept checkpoints with a schedule resume, in format 2 from the first update") {
   const int format = GENERATE(2, 3);
   const Folder kept, fresh;

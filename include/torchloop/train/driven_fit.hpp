@@ -20,7 +20,7 @@ class DrivenFit final : private BatchStream {
         fit_(std::move(trainer), *this, nullptr, options) {}
 
   void begin() {
-    fit_.begin();
+    fit_.begin(/*is_driven=*/true);
     if (!fit_.has_started()) return;
     if (!trainer_.stopped()) end_epoch_if_full();
     trainer_.fit.defers_saves = true;
@@ -28,7 +28,8 @@ class DrivenFit final : private BatchStream {
 
   void step(AnyBatch batch) {
     if (!fit_.trains()) return;
-    if (const auto earlier = std::exchange(after_last_step_, std::nullopt)) save_for_a_loop_that_never_asks(*earlier);
+    if (const auto earlier = std::exchange(after_last_step_, std::nullopt))
+      save_for_a_loop_that_never_asks(*earlier);
     has_last_save_ = false;
     const auto& position = trainer_.counters.position;
     if (position.batches == 0) trainer_.notify(&Callback::on_epoch_begin);

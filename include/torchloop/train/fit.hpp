@@ -74,7 +74,8 @@ class Fit {
     return end();
   }
 
-  void begin() {
+  /// `is_driven` says that the caller takes the steps, and so may take some past the last epoch.
+  void begin(bool is_driven = false) {
     if (stage_ == Stage::held_back) return;
     trainer_->runtime_state().writer.wait();
     if (!trainer_->resumed_from.empty()) trainer_->make_last_stop_final();
@@ -91,7 +92,7 @@ class Fit {
     compare_watched_data();
     // A step may have taken this very fit past its limit, and it is then still to be ended.
     const bool has_overshot =
-        fit_.goes_on || (fit_.continued && fit_.restored && fit_.options.updates);
+        fit_.goes_on || (fit_.continued && fit_.restored && (fit_.options.updates || is_driven));
     if ((is_past_limit(*trainer_) && !has_overshot) || (fit_.replayed && fit_.journal->passed_over))
       return check_choices();
     trainer_->callbacks.forget_loaded();
