@@ -10,5 +10,5 @@
 #define TORCHLOOP_DEFINITIONS 1
 #define TORCHLOOP_INLINE
 
-#include <torchloop/backends/compiled_step.hpp>
 #include <torchloop/exported.hpp>
+#include <torchloop/train/compiled_step.hpp>

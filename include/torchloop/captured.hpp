@@ -1,7 +1,7 @@
 #pragma once
 
 #include <torchloop/backends/captured_step.hpp>
-#include <torchloop/backends/cuda_graphs.hpp>
+#include <torchloop/executors/cuda/cuda_graphs.hpp>
 
 namespace torchloop { inline namespace v1 { inline namespace TORCHLOOP_CAPTURE_NAMESPACE {
 

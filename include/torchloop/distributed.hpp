@@ -1,17 +1,17 @@
 #pragma once
 
 #include <memory>
-#include <torchloop/backends/join_options.hpp>
-#include <torchloop/backends/macros.hpp>
+#include <torchloop/core/macros.hpp>
 #include <torchloop/core/number.hpp>
 #include <torchloop/distributed/group.hpp>
+#include <torchloop/distributed/join_options.hpp>
 
 // The CMake target torchloop::distributed defines these for the engines that it finds.
 #ifdef TORCHLOOP_WITH_MPI
-#include <torchloop/backends/mpi.hpp>
+#include <torchloop/distributed/mpi.hpp>
 #endif
 #ifdef TORCHLOOP_WITH_NCCL
-#include <torchloop/backends/nccl.hpp>
+#include <torchloop/distributed/nccl.hpp>
 #endif
 
 namespace torchloop { inline namespace v1 {

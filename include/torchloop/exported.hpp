@@ -68,9 +68,9 @@ class Exported : public torch::nn::Module {
 
 #if TORCHLOOP_DEFINITIONS
 
-#include <torchloop/graph/recomputed_blocks.hpp>
-#include <torchloop/pt2/mode_checks.hpp>
-#include <torchloop/pt2/submodule_patterns.hpp>
+#include <torchloop/models/mode_checks.hpp>
+#include <torchloop/models/recomputed_blocks.hpp>
+#include <torchloop/models/submodule_patterns.hpp>
 
 namespace torchloop { inline namespace v1 {
 

@@ -7,7 +7,7 @@
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <memory>
-#include <torchloop/graph/recorded_mode.hpp>
+#include <torchloop/models/recorded_mode.hpp>
 #include <torchloop/runtime/model.hpp>
 
 namespace torchloop { inline namespace v1 {

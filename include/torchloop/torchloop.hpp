@@ -5,7 +5,6 @@
 #include <torchloop/trainer.hpp>
 // What a trainer does not need:
 #include <torchloop/accumulator.hpp>
-#include <torchloop/autograd/recompute.hpp>
 #include <torchloop/callbacks/checkpointing.hpp>
 #include <torchloop/callbacks/csv_log.hpp>
 #include <torchloop/callbacks/early_stopping.hpp>
@@ -20,12 +19,13 @@
 #include <torchloop/callbacks/time_limit.hpp>
 #include <torchloop/callbacks/weight_average.hpp>
 #include <torchloop/core/version.hpp>
-#include <torchloop/cpu/cache.hpp>
-#include <torchloop/cpu/kernels.hpp>
 #include <torchloop/data/subset.hpp>
 #include <torchloop/device_guard.hpp>
+#include <torchloop/hooks/cpu_cache.hpp>
+#include <torchloop/hooks/tuned_kernels.hpp>
 #include <torchloop/io/tensor_files.hpp>
 #include <torchloop/io/weights.hpp>
 #include <torchloop/optim/muon.hpp>
+#include <torchloop/recompute/recompute.hpp>
 #include <torchloop/train/find_lr.hpp>
 #include <torchloop/train/summary.hpp>

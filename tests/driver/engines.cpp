@@ -1,5 +1,5 @@
-#include <torchloop/backends/store.hpp>
 #include <torchloop/distributed.hpp>
+#include <torchloop/distributed/store.hpp>
 
 #include "tests/driver/driver.hpp"
 

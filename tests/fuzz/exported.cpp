@@ -1,7 +1,7 @@
 // libFuzzer target: the reader of .pt2 archives may refuse an input, and do nothing else. A zip's
 // checksums stop nearly every mutation, so an input may also be the bare records, between NULs.
 
-#include <torchloop/pt2/mode_checks.hpp>
+#include <torchloop/models/mode_checks.hpp>
 
 namespace {
 

@@ -1,5 +1,5 @@
 // A shared library that turns the memory cache on, for a host that unloads it.
 
-#include <torchloop/cpu/cache.hpp>
+#include <torchloop/hooks/cpu_cache.hpp>
 
 extern "C" [[gnu::visibility("default")]] void cache_memory() { torchloop::cache_cpu_memory(); }

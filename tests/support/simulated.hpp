@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
-#include <torchloop/device/capture.hpp>
+#include <torchloop/executors/cuda/capturer.hpp>
 
 // An accelerator with two indices and host memory behind it, on LibTorch's PrivateUse1 device.
 // It throws where an operation mixes devices, or uses another stream's tensor unsafely.

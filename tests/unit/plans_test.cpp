@@ -1,7 +1,7 @@
 // Compiled steps and their kernels, against what LibTorch computes.
 
 #include <torchloop/compiled.hpp>
-#include <torchloop/cpu/lane_targets.hpp>
+#include <torchloop/executors/cpu/lane_targets.hpp>
 
 #include "tests/support/random_step.hpp"
 

@@ -1,8 +1,8 @@
 #include <torch/library.h>
 
 #include <random>
-#include <torchloop/cpu/caching_allocator.hpp>
-#include <torchloop/cpu/dispatch.hpp>
+#include <torchloop/hooks/caching_allocator.hpp>
+#include <torchloop/hooks/tuning.hpp>
 
 #include "tests/support/testing.hpp"
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/definitions.hpp>
-#include <torchloop/device/capture.hpp>
+#include <torchloop/executors/cuda/capturer.hpp>
 #include <torchloop/train/step.hpp>
 
 namespace torchloop { inline namespace v1 {

@@ -4,12 +4,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <torchloop/backends/stale_graphs.hpp>
-#include <torchloop/backends/step_fingerprint.hpp>
 #include <torchloop/backends/tape_player.hpp>
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/device/after_replay.hpp>
-#include <torchloop/device/capture.hpp>
+#include <torchloop/executors/cuda/capturer.hpp>
+#include <torchloop/executors/cuda/stale_nodes.hpp>
+#include <torchloop/train/model_setting.hpp>
 #include <utility>
 #include <vector>
 

@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 #include <torchloop/backends/tape_player.hpp>
+#include <torchloop/compile/tracer.hpp>
 #include <torchloop/device/after_replay.hpp>
-#include <torchloop/graph/recorder.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {

@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <torchloop/autograd/batch_norm_override.hpp>
-#include <torchloop/autograd/recomputation.hpp>
 #include <torchloop/distributed/collectives.hpp>
+#include <torchloop/hooks/batch_norm_override.hpp>
+#include <torchloop/recompute/recomputation.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

@@ -2,8 +2,8 @@
 
 #include <functional>
 #include <map>
-#include <torchloop/autograd/recompute.hpp>
 #include <torchloop/graph/graph.hpp>
+#include <torchloop/recompute/recompute.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

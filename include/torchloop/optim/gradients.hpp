@@ -3,9 +3,9 @@
 #include <functional>
 #include <memory>
 #include <torchloop/core/scaling.hpp>
+#include <torchloop/hooks/gradient_hooks.hpp>
 #include <torchloop/metrics/weight.hpp>
 #include <torchloop/optim/backward.hpp>
-#include <torchloop/optim/gradient_hooks.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 

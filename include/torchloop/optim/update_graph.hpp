@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 #include <memory>
-#include <torchloop/device/capture.hpp>
+#include <torchloop/executors/cuda/capturer.hpp>
 #include <torchloop/optim/bundle.hpp>
 #include <torchloop/optim/clipping.hpp>
 #include <torchloop/optim/fused.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cmath>
-#include <torchloop/cpu/lane_targets.hpp>
+#include <torchloop/executors/cpu/lane_targets.hpp>
 #include <torchloop/optim/adam.hpp>
 #include <torchloop/optim/bundle.hpp>
 #include <torchloop/optim/sgd.hpp>

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/Storage.h>
+
+#include <string>
+#include <torchloop/graph/graph.hpp>
+#include <torchloop/hooks/schemas.hpp>
+#include <vector>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// A piece of memory that a recorded step used.
+struct Buffer {
+  enum class Kind : std::uint8_t {
+    /// The memory of one of the batch's tensors.
+    input,
+    /// It was there before the step and is there after it, as a weight is.
+    external,
+    /// The step filled it without LibTorch, as `torch::tensor` does.
+    constant,
+    /// The step made it.
+    made
+  };
+
+  Kind kind;
+  std::size_t bytes;
+  /// Of a made one, only if something still refers to it after the step. It is then a result.
+  c10::Storage storage{};
+};
+
+/// A tensor, as a place in a buffer. So a trace needs no operations for views.
+struct View {
+  std::int64_t numel() const { return c10::multiply_integers(sizes); }
+
+  std::size_t buffer;
+  torch::Dtype dtype;
+  std::int64_t offset;
+  c10::DimVector sizes, strides;
+  bool conjugated = false, negated = false;
+};
+
+/// What a step did below autograd. Each slot of its graph is one use of a tensor, and unlike an
+/// exported graph's values, those that share a buffer see each other's changes.
+struct Trace {
+  /// Calls `visit(view, is_written)` for each tensor that a node takes or makes.
+  template <class Visit>
+  void for_each_use(const Node& node, const Visit& visit) const {
+    const auto& arguments = node.op()->schema().arguments();
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      node.inputs[i].for_each_slot(
+          [&](Slot slot) { visit(views[slot], writes_to(node.op()->schema(), i)); });
+    }
+    for (const auto slot : node.outputs) {
+      if (slot != no_slot) visit(views[slot], true);
+    }
+  }
+
+  /// Among a node's outputs, a result that is no new tensor.
+  static constexpr Slot no_slot = SIZE_MAX;
+
+  Graph graph;
+  std::vector<View> views{};
+  /// The batch's come first.
+  std::vector<Buffer> buffers{};
+  /// For each node, whether gradients were on. A few kernels keep more for the backward pass then.
+  std::vector<bool> with_gradients{};
+  /// Each node in words. Two recordings do the same if these are the same.
+  std::vector<std::string> lines{};
+};
+
+/// A tensor on a storage, which may get its memory later.
+inline torch::Tensor tensor_at(const View& view, c10::Storage storage) {
+  const auto key = c10::computeDispatchKey(view.dtype, at::kStrided, storage.device());
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(view.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, view.offset);
+  tensor._set_conj(view.conjugated);
+  tensor._set_neg(view.negated);
+  return tensor;
+}
+
+inline torch::Tensor bytes_in(const c10::Storage& storage) {
+  return tensor_at({0, at::kByte, 0, {static_cast<std::int64_t>(storage.nbytes())}, {1}}, storage);
+}
+
+/// One that has no memory yet.
+inline c10::Storage storage_of_size(std::size_t bytes, torch::Device device = torch::kCPU) {
+  return {c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(nullptr, device)};
+}
+
+/// Has `storage` use, and keep alive, the memory of `owner` from a byte on.
+inline void point_at(const c10::Storage& storage, const c10::Storage& owner, std::size_t start) {
+  auto* kept = owner.unsafeGetStorageImpl();
+  c10::raw::intrusive_ptr::incref(kept);
+  const auto let_go = [](void* context) {
+    c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(context));
+  };
+  storage.set_data_ptr_noswap(
+      {static_cast<char*>(owner.data_ptr().get()) + start, kept, let_go, owner.device()});
+}
+
+inline void point_at_nothing(const c10::Storage& storage) {
+  storage.set_data_ptr_noswap({nullptr, storage.device()});
+}
+
+/// Has `storage` use the memory of a tensor, from its first element on.
+inline void point_at(const c10::Storage& storage, const torch::Tensor& tensor) {
+  point_at(storage, tensor.storage(),
+           static_cast<std::size_t>(tensor.storage_offset() * tensor.element_size()));
+}
+
+/// The same tensor on a storage that starts and ends where it does. With `copies`, and on an
+/// accelerator, that has memory of its own.
+inline torch::Tensor on_own_storage(const torch::Tensor& tensor, bool copies) {
+  // An accelerator's addresses may be handles, with which one cannot count.
+  if (!tensor.is_cpu()) return tensor.detach().clone().requires_grad_(tensor.requires_grad());
+  auto storage = storage_of_size(
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()),
+      tensor.device());
+  point_at(storage, tensor);
+  if (copies) storage = bytes_in(storage).clone().storage();
+  return tensor_at({0, tensor.scalar_type(), 0, c10::DimVector(tensor.sizes()),
+                    c10::DimVector(tensor.strides()), tensor.is_conj(), tensor.is_neg()},
+                   storage)
+      .requires_grad_(tensor.requires_grad());
+}
+
+}}}  // namespace torchloop::v1::detail
