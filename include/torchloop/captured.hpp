@@ -1,16 +1,18 @@
 #pragma once
 
-#include <torchloop/backends/captured_step.hpp>
-#include <torchloop/executors/cuda/cuda_graphs.hpp>
+#include <torchloop/compiled.hpp>
 
-namespace torchloop { inline namespace v1 { inline namespace TORCHLOOP_CAPTURE_NAMESPACE {
+namespace torchloop { inline namespace v1 {
 
-/// Wraps a step so that on CUDA its forward pass, backward pass and update are recorded once for
-/// each batch shape, and then replayed. The step must not read a tensor on the host, and all but
-/// the batch's tensors and the weights must stay as they were. Elsewhere it runs as it is.
+/// What `captured` returns.
+template <class Function>
+using CapturedStep = CompiledStep<Function>;
+
+/// The step `compiled` on an accelerator, and the step as it is on a CPU.
 template <class Function>
 CapturedStep<Function> captured(Function step) {
-  return detail::Access::make<CapturedStep<Function>>(std::move(step), &detail::find_capturer);
+  return detail::Access::make<CapturedStep<Function>>(std::move(step), &detail::find_capturer,
+                                                      /*on_cpu_too=*/false);
 }
 
-}}}  // namespace torchloop::v1::TORCHLOOP_CAPTURE_NAMESPACE
+}}  // namespace torchloop::v1

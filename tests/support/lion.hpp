@@ -15,4 +15,14 @@ struct Lion {
   }
 };
 
+/// Momentum, as a rule whose update can be compiled.
+struct HeavyBall {
+  double lr = 0.01;
+  void update(torch::Tensor& weight, const torch::Tensor& gradient, torchloop::State& state,
+              const torch::Tensor& rate) const {
+    if (!state.contains("speed")) state.set("speed", torch::zeros_like(weight));
+    weight.sub_(rate * state.get("speed").mul_(0.9).add_(gradient));
+  }
+};
+
 }  // namespace testing

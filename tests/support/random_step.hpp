@@ -10,8 +10,9 @@ namespace testing {
 /// decides all, so two of one seed are equal.
 class RandomNet : public nn::Module {
  public:
-  RandomNet(std::uint64_t seed, torch::Dtype dtype) : seed_(seed), dtype_(dtype), dice_(seed) {
-    rows = one_of({1, 3, 16, 37, 64, 130, 1100, 9001});
+  RandomNet(std::uint64_t seed, torch::Dtype dtype, std::int64_t most_rows = 9001)
+      : seed_(seed), dtype_(dtype), dice_(seed) {
+    rows = std::min(most_rows, one_of({1, 3, 16, 37, 64, 130, 1100, 9001}));
     columns = width();
     torch::manual_seed(seed);
     forward(torch::ones({rows, columns}, dtype));  // which makes the weights
@@ -118,7 +119,7 @@ class RandomNet : public nn::Module {
       case 16:
         return x.t().contiguous().tanh().t();
       case 17:
-        return x.reshape({-1}).sigmoid().view({rows, size});
+        return x.reshape({-1}).sigmoid().view({-1, size});
       case 18:
         return x.clone().mul_(0.5).add_(partner(x)).tanh_();
       case 19: {
@@ -132,7 +133,7 @@ class RandomNet : public nn::Module {
       case 21:
         return torch::where(x > 0, x, torch::gelu(x));
       case 22:
-        return torch::dropout(x, 0.3, true) + 0.1 * torch::randn_like(x);
+        return is_training() ? torch::dropout(x, 0.3, true) + 0.1 * torch::randn_like(x) : x * 1;
       case 23:
         return x - x.square().mean().add(1).sqrt();
       case 24:

@@ -183,9 +183,21 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
       arguments[i] = hardware::generator(where.index());
     }
   }
-  const auto call = [operation, arguments] {
+  // A kernel that takes no generator, such as dropout's, still draws from its device's.
+  const auto trade_generators = [index = where.index(),
+                                 hidden = operation.hasTag(at::Tag::nondeterministic_seeded) &&
+                                          !schema.argumentIndexWithName("generator")] {
+    if (!hidden) return;
+    auto own = hardware::generator(index), usual = at::detail::getDefaultCPUGenerator();
+    const auto state = own.get_state();
+    own.set_state(usual.get_state());
+    usual.set_state(state);
+  };
+  const auto call = [operation, arguments, trade_generators] {
     auto values = arguments;
+    trade_generators();
     operation.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &values);
+    trade_generators();
     return values;
   };
 

@@ -13,6 +13,7 @@
 #include <fstream>
 #include <functional>
 #include <iostream>
+#include <thread>
 #include <torchloop/torchloop.hpp>
 
 #include "tests/support/simulated.hpp"
@@ -258,13 +259,43 @@ inline void write_file(const std::filesystem::path& path, const std::string& byt
   std::ofstream(path, std::ios::binary) << bytes;
 }
 
-inline std::string printed_by(const std::function<void()>& work) {
+inline std::string printed_by(const std::function<void()>& work, std::ostream& out = std::cout) {
   const std::ostringstream text;
   const auto restore =
-      c10::make_scope_exit([before = std::cout.rdbuf(text.rdbuf())] { std::cout.rdbuf(before); });
+      c10::make_scope_exit([&, before = out.rdbuf(text.rdbuf())] { out.rdbuf(before); });
   work();
   return text.str();
 }
+
+/// Sets `TORCHLOOP_COMPILE` for the steps that are compiled while it lives.
+inline auto compile_switch(const char* value) {
+  setenv("TORCHLOOP_COMPILE", value, /*replace=*/1);
+  return c10::make_scope_exit([] { unsetenv("TORCHLOOP_COMPILE"); });
+}
+
+/// The plans of the steps that `work` compiles, in words.
+inline std::string plans_in(const std::function<void()>& work) {
+  const auto explaining = compile_switch("explain");
+  return printed_by(work, std::cerr);
+}
+
+/// A thread that draws from the default generator for as long as it lives.
+class Actor {
+ public:
+  /// Ends the thread, and counts the numbers that it got more than once.
+  std::size_t repeats() {
+    thread_.request_stop();
+    thread_.join();
+    return drawn_.size() - std::set(drawn_.begin(), drawn_.end()).size();
+  }
+
+ private:
+  std::vector<double> drawn_;
+  std::jthread thread_{[this](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::microseconds(50)))
+      drawn_.push_back(torch::rand({}, torch::kDouble).item<double>());
+  }};
+};
 
 inline double resident_megabytes() {
   double total = 0;

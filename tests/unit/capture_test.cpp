@@ -56,7 +56,7 @@ TEST_CASE("a captured step trains as the plain one does, under a schedule", "[de
     CHECK(found.last(name) == Approx(expected.last(name)).margin(rounding));
   }
   CHECK(captured.opt.updates() == plain.opt.updates());
-  CHECK(captured.calls == 2 * (3 + 1));  // two shapes, each warmed up and then recorded
+  CHECK(captured.calls == 8 + 6 + 1);  // each shape's first eight batches, and the last check
 }
 
 TEST_CASE("a replayed update launches a handful of operations, and waits for none") {
@@ -75,10 +75,10 @@ TEST_CASE("a replayed update launches a handful of operations, and waits for non
 TEST_CASE("there are eight graphs at most, and other shapes run as they are", "[device]") {
   const auto batches = split(small_data(65), {2, 3, 4, 5, 6, 7, 8, 9, 10, 11});
   Capturable plain(false);
-  plain.trainer.fit(batches, {.epochs = 6});
+  plain.trainer.fit(batches, {.epochs = 12});
   Capturable captured(true);
-  captured.trainer.fit(batches, {.epochs = 6});
-  CHECK(captured.calls == 8 * 4 + 2 * 6);
+  captured.trainer.fit(batches, {.epochs = 12});
+  CHECK(captured.calls == 8 * (8 + 1) + 2 * 12);
   CHECK(distance(*captured.net, *plain.net) < 1e-4);
 }
 
@@ -104,14 +104,19 @@ TEST_CASE("graphs are recorded anew when weights move, freeze, load or change mo
   CHECK(distance(run(true), expected) < 1e-4);
 }
 
-TEST_CASE("a step that reads the device cannot be captured, and the device still works",
-          "[device]") {
+TEST_CASE(
+    "a step whose own kernel waits for the device cannot be captured, and the device still works",
+    "[device]") {
   const OneWeight one({.device = accelerator()});
   tl::Trainer trainer(one.rt, recorded([&](tl::Step& step, const tl::Batch& batch) {
-                        step.minimize(one.opt, one.weight * batch.input.sum().item<double>());
+                        const auto own_kernel = [&] {
+                          const tl::detail::ThreadMode::Pause unseen;
+                          return batch.input.cpu();
+                        };
+                        own_kernel();
+                        step.minimize(one.opt, one.weight * 1);
                       }));
-  CHECK_THROWS_WITH(trainer.fit(Batches(5, filled(1, 1))),
-                    ContainsSubstring("must not read a tensor"));
+  CHECK_THROWS_WITH(trainer.fit(Batches(5, filled(1, 1))), ContainsSubstring("cannot capture it"));
   CHECK(one.value() == -3);
   CHECK(torch::rand({100}, one.rt.device()).std().item<double>() > 0.1);
   tl::Trainer(one.rt, recorded(one.step())).fit(Batches(6, filled(1, 1)));
@@ -128,7 +133,7 @@ TEST_CASE("a graph outlives the update's, and those of another trainer", "[devic
     // As many as LibTorch has streams in rotation.
     for (int other = 0; other < 32; ++other) Capturable(capture).trainer.fit(batches);
     state.trainer.fit(batches);
-    CHECK(state.calls == (capture ? 4 : 18));
+    CHECK(state.calls == (capture ? 8 + 2 : 18));  // and a check at the end of two fits
     return weights(*state.net);
   };
   const auto expected = run(false);
@@ -198,7 +203,7 @@ TEST_CASE("past eight shapes the update is still recorded once") {
   Capturable captured(true);
   const simulated::Counting counting;
   captured.trainer.fit(batches, {.epochs = 10});
-  CHECK(counting->captures == 8 + 1);
+  CHECK(counting->captures == 2 * 8 + 1);  // each shape once more, for its last check
 }
 
 TEST_CASE("an update that keeps changing is seldom recorded") {
@@ -224,7 +229,7 @@ TEST_CASE("an autograd graph from before the fit does no harm, or is named", "[d
     return;
   }
   captured.trainer.fit(batches);
-  CHECK(captured.calls == 4);
+  CHECK(captured.calls == 6);
   CHECK(distance(*captured.net, *plain.net) < 1e-4);
 }
 
@@ -246,8 +251,8 @@ TEST_CASE("unfreezing warms up again, whenever it comes", "[device]") {
   trainer.fit(Batches(static_cast<std::size_t>(frozen_for), batch));
   freeze(false);
   calls = 0;
-  trainer.fit(Batches(6, batch));
-  CHECK(calls == 3 + 1);
+  trainer.fit(Batches(12, batch));
+  CHECK(calls == 8 + 1);
 }
 
 TEST_CASE("any order of shapes and changes gives the plain step's results", "[device]") {

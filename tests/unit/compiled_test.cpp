@@ -7,10 +7,6 @@
 
 namespace testing { namespace {
 
-std::optional<std::size_t> calls_of(const auto& step) {
-  return tl::detail::calls_in_plan(*tl::detail::Access::state(step));
-}
-
 /// Two models with an optimizer each, and most of what a step can do.
 struct Busy {
   Busy(bool compiles, const tl::RuntimeOptions& options) : rt(options) {
@@ -150,8 +146,9 @@ TEST_CASE("a compiled step of a small net calls LibTorch for nothing, and alloca
   const auto net =
       rt.model("net", nn::Sequential{nn::Linear(17, 64), nn::Tanh(), nn::Linear(64, 64), nn::Tanh(),
                                      nn::Linear(64, 6)});
-  const auto step = tl::compiled(tl::supervised(net, rt.optimizer<tl::Adam>("opt", net), tl::mse));
-  tl::Trainer trainer(rt, step);
+  const auto explaining = compile_switch("explain");
+  tl::Trainer trainer(
+      rt, tl::compiled(tl::supervised(net, rt.optimizer<tl::Adam>("opt", net), tl::mse)));
   const tl::Batch batch{torch::randn({64, 17}), torch::randn({64, 6})};
   const auto allocations_in = [&](int steps) {
     const auto allocations = std::make_shared<Allocations>();
@@ -159,9 +156,10 @@ TEST_CASE("a compiled step of a small net calls LibTorch for nothing, and alloca
     for (int i = 0; i < steps; ++i) trainer.step(batch);
     return allocations->count;
   };
-  CHECK(allocations_in(8) > 0);
+  const auto plans = printed_by([&] { CHECK(allocations_in(8) > 0); }, std::cerr);
   CHECK(allocations_in(8) == 0);
-  CHECK(calls_of(step) == 0);
+  CHECK_THAT(plans, ContainsSubstring("own kernel: aten::_fused_adam_") &&
+                        !ContainsSubstring("LibTorch:"));
 }
 
 TEST_CASE("a step that reads a tensor on the host runs as usual, with one warning") {
@@ -192,27 +190,27 @@ TEST_CASE("a step that reads a tensor on the host runs as usual, with one warnin
 TEST_CASE("a step that does not do the same each time fails, and names the operation") {
   const OneWeight one({.device = each_device()});
   int count = 0;
+  tl::Accumulator<1> total;
   auto carried = torch::ones({}, one.rt.device());
   using Way = std::pair<std::string, std::function<Tensor(tl::Step&, const Tensor&)>>;
   const std::vector<Way> ways{
-      {"aten::mul(%0: Float[2], 0.5)",
+      {"now runs\n  aten::mul(%0: Float[2], 0.",
        [&](tl::Step&, const Tensor& x) { return x * (1. / (count + 1)); }},
       {"aten::tanh", [&](tl::Step&, const Tensor& x) { return count % 2 == 1 ? x.tanh() : x; }},
       {"another tensor", [&](tl::Step&, const Tensor& x) { return x * (carried = carried * 0.9); }},
       {"another tensor",
-       [&](tl::Step&, const Tensor& x) {
-         return x * at::tensor(std::vector<float>{1, static_cast<float>(count)}).to(x.device());
-       }},
-      {"step.mean(\"count\", 1)",
+       [&](tl::Step&, const Tensor& x) { return x * at::tensor(static_cast<float>(count))[0]; }},
+      {"Accumulator::add", [&](tl::Step&, const Tensor& x) { return total.add(count), x; }},
+      {"step.mean(\"count\")",
        [&](tl::Step& step, const Tensor& x) { return step.mean("count", count), x; }},
       {"aten::neg", [&](tl::Step&, const Tensor& x) { return count > 100 ? -x : x; }},
       {"item",
        [&](tl::Step&, const Tensor& x) { return count > 100 ? x * x[0].item<double>() : x; }},
       {"step.minimize(opt, loss)",
-       [&](tl::Step&, const Tensor& x) { return one.opt.backward(one.weight * 1), x; }},
-      {"under a compiled step",
-       [&](tl::Step& step, const Tensor& x) { return step.update(one.opt), x; }}};
+       [&](tl::Step&, const Tensor& x) { return one.opt.backward(one.weight * 1), x; }}};
   for (const auto& way : ways) {
+    // An accelerator runs a step as usual that has a tensor on the CPU.
+    if (&way == &ways[3] && !one.rt.device().is_cpu()) continue;
     tl::Trainer trainer(one.rt, simulated::compiled([&](tl::Step& step, const tl::Batch& batch) {
                           step.minimize(one.opt,
                                         (one.weight * way.second(step, batch.input)).mean());
@@ -236,7 +234,7 @@ TEST_CASE("a step whose graph gives another result runs as usual") {
   trainer.fit(Batches(12, filled(1, 1)));
   CHECK(one.value() == -12);
   CHECK(counted->captures > 0);
-  CHECK_THAT(warnings.text(), ContainsSubstring("a replay of it gives another result"));
+  CHECK_THAT(warnings.text(), ContainsSubstring("while the device captures it"));
 }
 
 TEST_CASE("no checkpoint is written after a step has changed unseen") {
@@ -299,7 +297,7 @@ TEST_CASE("a compiled step keeps a bounded number of plans, and each shape's res
   }
   CHECK(one.value() == Approx(-40 * 41));
   CHECK(warnings.count() == 1);
-  CHECK_THAT(warnings.text(), ContainsSubstring("more than 32 shapes"));
+  CHECK_THAT(warnings.text(), ContainsSubstring("at most 32 shapes"));
 }
 
 }}  // namespace testing

@@ -3,7 +3,7 @@
 #include <torchloop/compiled.hpp>
 #include <torchloop/executors/cpu/lane_targets.hpp>
 
-#include "tests/support/random_step.hpp"
+#include "tests/support/random_run.hpp"
 
 namespace testing { namespace {
 
@@ -38,6 +38,7 @@ struct KeepsGradients {
 void check_random_step(std::uint64_t seed) {
   CAPTURE(seed);
   const Vectors vectors(seed % 3);
+  const Warnings warnings;
   const auto dtype = seed % 2 == 0 ? torch::kFloat : torch::kDouble;
   const tl::Runtime rt({.device = "cpu"});
   const auto net = rt.model("net", RandomNet(seed, dtype));
@@ -87,13 +88,44 @@ void check_random_step(std::uint64_t seed) {
                             /*equal_nan=*/true));
     }
   }
-  CHECK(tl::detail::calls_in_plan(*tl::detail::Access::state(step)).has_value());
+  CHECK(warnings.text().empty());
+}
+
+/// TORCHLOOP_RANDOM_STEPS sets how many there are, and TORCHLOOP_FIRST_SEED where they start.
+auto seeds(std::uint64_t usual_count) {
+  const auto asked = [](const char* name, std::uint64_t otherwise) -> std::uint64_t {
+    const char* value = std::getenv(name);
+    return value != nullptr ? std::stoull(value) : otherwise;
+  };
+  const auto first = asked("TORCHLOOP_FIRST_SEED", 0);
+  std::vector<std::uint64_t> all(asked("TORCHLOOP_RANDOM_STEPS", usual_count));
+  std::iota(all.begin(), all.end(), first);
+  return all;
 }
 
 TEST_CASE("a random compiled step gives LibTorch's gradients and metrics") {
-  const char* asked = std::getenv("TORCHLOOP_RANDOM_STEPS");
-  const auto count = asked != nullptr ? std::stoull(asked) : 120;
-  for (std::uint64_t seed = 0; seed < count; ++seed) check_random_step(seed);
+  for (const auto seed : seeds(120)) check_random_step(seed);
+}
+
+TEST_CASE("a random compiled run gives the ordinary result, or fails where its step has changed") {
+  for (const auto seed : seeds(30)) {
+    CAPTURE(seed);
+    const RandomRun run(seed);
+    const auto expected = run.results(/*compiles=*/false);
+    const Warnings warnings;
+
+    Tensors found;
+    const auto failure = failure_of([&] { found = run.results(/*compiles=*/true); });
+
+    if (run.changes_a_number && found.empty()) {
+      CHECK_THAT(failure, ContainsSubstring("does not do the same each time"));
+      continue;
+    }
+    REQUIRE(failure == "(no failure)");
+    CHECK(distance(found, expected) < 1e-7);
+    if (run.extra != RandomRun::Extra::trained_weight)
+      CHECK_THAT(warnings.text(), !ContainsSubstring("runs as usual"));
+  }
 }
 
 TEST_CASE("the kernels' functions are right to the last bits, and at the edges") {
@@ -116,10 +148,11 @@ TEST_CASE("the kernels' functions are right to the last bits, and at the edges")
                    torch::leaky_relu(of, 0.5)};
   };
   Tensors found;
-  auto step =
-      tl::compiled([&](tl::Step&, const tl::Batch& batch) { found = functions(batch.input); });
-  tl::Trainer(tl::Runtime({.device = "cpu"}), step).step({x});
-  CHECK(tl::detail::calls_in_plan(*tl::detail::Access::state(step)) == 0);
+  const auto plan = plans_in([&] {
+    const auto step = [&](tl::Step&, const tl::Batch& batch) { found = functions(batch.input); };
+    tl::Trainer(tl::Runtime({.device = "cpu"}), tl::compiled(step)).step({x});
+  });
+  CHECK_THAT(plan, ContainsSubstring("fused") && !ContainsSubstring("LibTorch:"));
   const auto expected = functions(x);
   for (std::size_t i = 0; i < expected.size(); ++i) {
     CAPTURE(i);

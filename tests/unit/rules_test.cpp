@@ -246,8 +246,6 @@ TEST_CASE("a step takes several updates, and all counters agree", "[device]") {
   CHECK(history.series("valid/loss").size() == 3);  // at 6, 9 and 12
   CHECK(folder.names() == std::set<std::string>{".lock", "checkpoint-00000006.safetensors",
                                                 "checkpoint-00000012.safetensors"});
-  if (!rt.device().is_cpu())
-    CHECK_FAILS(tl::Trainer(rt, simulated::captured(three)).step(data), "captured");
 }
 
 TEST_CASE("a step takes derivatives in validation, and trains nothing there", "[device]") {

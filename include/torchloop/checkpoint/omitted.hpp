@@ -17,7 +17,7 @@ inline std::string last_two_names(const std::string& key) {
 }
 
 inline State without_what_is_known(const State& snapshot, const Replica& replica) {
-  const TensorSet optimized(replica.optimized());
+  const TensorSet optimized(replica.optimizers.parameters());
   std::map<std::string, torch::Tensor> resting;
   State omitted;
   for (const auto& [model, module] : replica.models) {
@@ -27,7 +27,7 @@ inline State without_what_is_known(const State& snapshot, const Replica& replica
       if ((weight.requires_grad() && optimized.contains(weight)) ||
           snapshot.contains("trained/" + name))
         continue;
-      const auto* original = replica.originals.find(name);
+      const auto* original = replica.frozen.originals.find(name);
       if (original != nullptr && original->checksum == checksum_of(weight))
         omitted.set(name, original->checksum);
       if (omitted.contains(name) || (parameters.contains(weight) && !weight.requires_grad()))
@@ -47,7 +47,7 @@ inline State without_what_is_known(const State& snapshot, const Replica& replica
     }
   }
   kept.set("omitted", omitted);
-  for (const auto& model : replica.omitting) kept.set("omitting/" + model, true);
+  for (const auto& model : replica.frozen.omitting) kept.set("omitting/" + model, true);
   return kept;
 }
 
@@ -65,19 +65,20 @@ inline State made_whole(const State& saved, Replica& replica) {
   replica.keep_originals(
       [&](const std::string& model) { return saved.contains("omitting/" + model); },
       /*with_buffers=*/true);
-  replica.originals.notice_changes();
+  replica.frozen.originals.notice_changes();
   State whole = saved;
-  const bool sends = saved.contains("omitted") && replica.collectives.several() && !replica.aligned;
+  const bool sends =
+      saved.contains("omitted") && replica.collectives.several() && !replica.alignment.aligned;
   if (sends) replica.require_same();
   std::vector<std::string> other;
   for (const auto& [model, module] : replica.models) {
     auto checksums = saved.get<State>("omitted/" + model).tensors();
     for (const auto& [key, weight] : weights_of(*module)) {
       const auto name = (model + '/').append(key);
-      const auto* original = replica.originals.find(name);
+      const auto* original = replica.frozen.originals.find(name);
       for (const auto& place : {"model/" + name, "trained/" + name}) {
         if (original != nullptr && saved.contains(place) && !same_bits(saved.get(place), weight))
-          replica.originals.release(weight);
+          replica.frozen.originals.release(weight);
       }
       const auto checksum = checksums.extract(key);
       if (!checksum) continue;
@@ -99,7 +100,7 @@ inline State made_whole(const State& saved, Replica& replica) {
     const auto name = copies.get<std::string>(entry.first);
     if (!whole.contains("model/" + name)) continue;
     const auto values = whole.get("model/" + name);
-    const auto* original = replica.originals.find(name);
+    const auto* original = replica.frozen.originals.find(name);
     const bool may_share = original != nullptr && original->values.is_same(values) &&
                            saved.contains("omitted/" + name);
     whole.set(entry.first, may_share ? values : host_copy(values_of(values)));

@@ -100,18 +100,19 @@ inline void save_states(const Updater& updater, State& state) {
 
 /// All but a sharded optimizer's states.
 inline void save_optimizer(Updater& updater, State& state) {
-  require(!updater.pending(), "save: optimizer \"", updater.name,
+  require(!updater.sum.pending(), "save: optimizer \"", updater.name,
           "\" is in the middle of an update; save after step()");
   auto& optimizer = *updater.optimizer;
-  updater.rates.notice_changes(optimizer);
+  updater.descent.rates.notice_changes(optimizer);
 
   state.set("class", kind_of(optimizer));
-  state.set("updates", updater.updates);
-  state.set("rates", updater.rates.saved());
-  if (updater.group && updater.group->unit != 0) state.set("group_unit", updater.group->unit);
+  state.set("updates", updater.descent.updates);
+  state.set("rates", updater.descent.rates.saved());
+  if (updater.sum.group && updater.sum.group->unit != 0)
+    state.set("group_unit", updater.sum.group->unit);
   if (updater.turn.streak > 0)
     state.set("turn", std::vector{static_cast<double>(updater.turn.streak), updater.turn.place});
-  if (updater.loss_scale) state.set("loss_scale", updater.loss_scale->saved());
+  if (updater.sum.loss_scale) state.set("loss_scale", updater.sum.loss_scale->saved());
   const auto parameters = named_parameters_of(updater);
   for (const auto& [name, parameter] : loose_among(parameters)) {
     state.set("loose/" + name, parameter);
@@ -175,23 +176,24 @@ inline void load_optimizer(Updater& updater, const SavedPart& part, Transaction&
       saved.contains("turn") ? saved.get<std::vector<double>>("turn") : std::vector<double>();
   turn.resize(2);
 
-  updater.rates.notice_changes(optimizer);
-  transaction.on_commit([&updater, states, turn, loose = std::move(loose),
-                         updates = saved.get<std::int64_t>("updates"),
-                         rates = updater.rates.loaded(saved.get<State>("rates"), updater.updates,
-                                                      saved.get<std::int64_t>("updates")),
-                         unit = saved.contains("group_unit") ? saved.get<double>("group_unit") : 0,
-                         scale = saved.get<State>("loss_scale")] {
-    updater.discard();
-    loose.run();
-    updater.optimizer->state() = std::move(*states);
-    updater.updates = updates;
-    if (updater.group) updater.group->unit = unit;
-    updater.turn = {static_cast<std::int64_t>(turn[0]), turn[1]};
-    updater.rates = rates;
-    updater.rates.write_to(*updater.optimizer);
-    if (updater.loss_scale && scale.contains("scale")) updater.loss_scale->load(scale);
-  });
+  updater.descent.rates.notice_changes(optimizer);
+  transaction.on_commit(
+      [&updater, states, turn, loose = std::move(loose),
+       updates = saved.get<std::int64_t>("updates"),
+       rates = updater.descent.rates.loaded(saved.get<State>("rates"), updater.descent.updates,
+                                            saved.get<std::int64_t>("updates")),
+       unit = saved.contains("group_unit") ? saved.get<double>("group_unit") : 0,
+       scale = saved.get<State>("loss_scale")] {
+        updater.sum.discard();
+        loose.run();
+        updater.optimizer->state() = std::move(*states);
+        updater.descent.updates = updates;
+        if (updater.sum.group) updater.sum.group->unit = unit;
+        updater.turn = {static_cast<std::int64_t>(turn[0]), turn[1]};
+        updater.descent.rates = rates;
+        updater.descent.rates.write_to(*updater.optimizer);
+        if (updater.sum.loss_scale && scale.contains("scale")) updater.sum.loss_scale->load(scale);
+      });
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -49,7 +49,7 @@ struct SavedGenerators final : Saveable {
     });
     set_random_state(replica.device, saved.own);
     if (saved.new_rank) fork_random_state(replica.device, replica.collectives.rank());
-    transaction.on_commit([this] { replica.has_own_random = true; });
+    transaction.on_commit([this] { replica.alignment.has_own_random = true; });
   }
 
   Replica& replica;

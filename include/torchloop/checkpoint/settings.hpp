@@ -58,17 +58,18 @@ inline void visit_module(const std::string& path, torch::nn::Module& module, Set
 inline void visit_optimizer(Updater& updater, SettingVisitor visit) {
   const auto path = "optimizer/" + updater.name + '/';
   auto& optimizer = *updater.optimizer;
-  updater.clipping.max_norm = visit(path + "clip_norm", updater.clipping.max_norm);
-  updater.clipping.max_value = visit(path + "clip_value", updater.clipping.max_value);
+  updater.descent.clipping.max_norm = visit(path + "clip_norm", updater.descent.clipping.max_norm);
+  updater.descent.clipping.max_value =
+      visit(path + "clip_value", updater.descent.clipping.max_value);
   const auto parameters = named_parameters_of(updater);
   visit(path + "parameters", static_cast<double>(parameters.size()));  // which cannot be set
   for (const auto& [name, parameter] : loose_among(parameters)) {
     visit_frozen(path + name, parameter, visit);
   }
-  updater.rates.notice_changes(optimizer);
+  updater.descent.rates.notice_changes(optimizer);
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
     const auto group = path + std::to_string(i) + '/';
-    updater.rates.base[i] = visit(group + "lr", updater.rates.base[i]);
+    updater.descent.rates.base[i] = visit(group + "lr", updater.descent.rates.base[i]);
     for_each_stock_option(
         optimizer.param_groups()[i].options(), [&]<class T>(const char* name, T& option) {
           option = static_cast<T>(visit(group + name, static_cast<double>(option)));

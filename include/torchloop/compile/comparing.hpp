@@ -21,11 +21,13 @@ inline std::string difference(const Trace& before, const Trace& now) {
     std::optional<std::size_t> other;
     now.for_each_use(now.graph.nodes[i], [&](const View& view, bool) {
       const auto &first = before.buffers[view.buffer], &second = now.buffers[view.buffer];
-      const bool same =
-          first.kind == second.kind &&
-          (first.kind == Buffer::Kind::constant
-               ? bytes_in(first.storage).equal(bytes_in(second.storage))
-               : first.kind != Buffer::Kind::external || first.storage.is_alias_of(second.storage));
+      const bool same = first.kind == second.kind &&
+                        (first.kind == Buffer::Kind::constant
+                             ? bytes_in(first.storage).equal(bytes_in(second.storage))
+                             : first.kind != Buffer::Kind::external ||
+                                   first.storage.is_alias_of(second.storage) ||
+                                   (!first.storage.device().is_cpu() &&
+                                    first.storage.data() == second.storage.data()));
       if (!same) other = view.buffer;
     });
     if (other)
@@ -36,21 +38,16 @@ inline std::string difference(const Trace& before, const Trace& now) {
   return {};
 }
 
-/// A trace's results, on their own memory.
-inline std::vector<torch::Tensor> results_of(const Trace& trace) {
-  std::map<std::size_t, const View*> last_written;
+/// How each of a trace's results was last written.
+inline std::map<std::size_t, View> views_of_results(const Trace& trace) {
+  std::map<std::size_t, View> views;
   for (const auto& node : trace.graph.nodes) {
     trace.for_each_use(node, [&](const View& view, bool is_written) {
-      const auto& buffer = trace.buffers[view.buffer];
-      if (is_written && buffer.kind == Buffer::Kind::made && buffer.storage)
-        last_written[view.buffer] = &view;
+      if (is_written && trace.buffers[view.buffer].is_result)
+        views.insert_or_assign(view.buffer, view);
     });
   }
-  std::vector<torch::Tensor> results;
-  results.reserve(last_written.size());
-  for (const auto& [buffer, view] : last_written)
-    results.push_back(tensor_at(*view, trace.buffers[buffer].storage));
-  return results;
+  return views;
 }
 
 /// Views so small that arithmetic on one takes no memory to speak of.

@@ -4,16 +4,58 @@
 #include <map>
 #include <optional>
 #include <string_view>
-#include <torchloop/compile/row_builder.hpp>
+#include <torchloop/compile/region.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+/// What a kernel does to each element of its inputs `a`, `b` and `c`. They are sorted by how many
+/// of those they take.
+enum class Primitive : std::uint8_t {
+  copy,
+  absolute,
+  sign,
+  // From here to `add`, those that take many instructions.
+  root,
+  exp,
+  tanh,
+  sigmoid,
+
+  add,
+  subtract,
+  multiply,
+  divide,
+  maximum,
+  minimum,
+  /// a * (1 - b * b), and a * b * (1 - b)
+  tanh_slope,
+  sigmoid_slope,
+
+  /// a * b + c
+  multiply_add,
+  /// a <= b ? 0 : c
+  above,
+  /// a > 0 ? b : b * c
+  leak,
+
+  end
+};
+
+inline constexpr auto primitives = static_cast<std::size_t>(Primitive::end);
+
+constexpr int inputs_of(Primitive primitive) {
+  return primitive < Primitive::add ? 1 : primitive < Primitive::multiply_add ? 2 : 3;
+}
 
 /// One elementwise call, while it is written in primitives.
 class Formula {
  public:
+  /// Adds an operation, whose result goes to the given region or else to a new one.
+  using Emit =
+      std::function<Region(Primitive, std::array<Region, 3>, const std::optional<Region>&)>;
+
   /// The call's arguments are in the order of its schema, and its result comes last.
-  Formula(RowBuilder& builder, RowBuilder::Regions regions)
-      : builder_(builder), regions_(std::move(regions)) {}
+  Formula(Emit emit, std::vector<Region> regions)
+      : emit_(std::move(emit)), regions_(std::move(regions)) {}
 
   const Region& operator[](std::size_t argument) const { return regions_[argument]; }
   bool is(std::size_t argument, double value) const {
@@ -23,18 +65,18 @@ class Formula {
   /// A step on the way.
   Region operator()(Primitive primitive, const Region& a, const Region& b = {},
                     const Region& c = {}) const {
-    return builder_.map(primitive, {a, b, c});
+    return emit_(primitive, {a, b, c}, std::nullopt);
   }
   /// The last step.
   bool give(Primitive primitive, const Region& a, const Region& b = {},
             const Region& c = {}) const {
-    builder_.map(primitive, {a, b, c}, regions_.back());
+    emit_(primitive, {a, b, c}, regions_.back());
     return true;
   }
 
  private:
-  RowBuilder& builder_;
-  RowBuilder::Regions regions_;
+  Emit emit_;
+  std::vector<Region> regions_;
 };
 
 struct FormulaEntry {

@@ -1,94 +1,51 @@
 #pragma once
 
-#include <list>
-#include <map>
-#include <torchloop/compile/lowering.hpp>
-#include <vector>
+#include <algorithm>
+#include <torchloop/compile/program.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// One call of LibTorch, or operations that each tile of rows goes through together.
-struct Stage {
-  struct Use {
-    bool is_written = false;
-    /// Whether a tile needs more of the buffer than its own rows.
-    bool crosses_rows = false;
-  };
-
-  const Node* call = nullptr;
-  std::vector<RowOp> ops{};
-  /// By buffer.
-  std::map<std::size_t, Stage::Use> uses{};
-};
-
-/// Puts the calls of a trace into as few stages as their dependencies allow. Calls of LibTorch keep
+/// Puts operations on rows into as few stages as their dependencies allow. Calls of LibTorch keep
 /// their order, and so draw their random numbers as they did.
-class Schedule {
+class Fusion {
  public:
-  /// Without `with_kernels`, all is left to LibTorch.
-  static std::vector<Stage> of(Trace& trace, bool with_kernels) {
-    Schedule schedule(trace);
-    for (auto& piece : schedule.without_unused(schedule.pieces(with_kernels)))
-      schedule.place(std::move(piece));
-    return std::move(schedule.stages_);
+  /// `piece` is a call or one operation, and follows those that were added before.
+  void add(Stage piece) {
+    if (piece.call != nullptr) return insert(stages.size(), std::move(piece), 0);
+    const auto& op = piece.ops.front();
+    const auto sums = op.kind == RowOp::Kind::sum ? op.in[0].columns * op.in[1].columns : 0;
+    bool moves = op.rows * std::max(op.out.columns, op.in[0].columns) <= small;
+    // Going back as far as it may, it joins the earliest stage that has its rows.
+    std::optional<std::size_t> joined;
+    auto earliest = stages.size();
+    for (; earliest > 0 && stages.size() - earliest < farthest; --earliest) {
+      const auto& stage = stages[earliest - 1];
+      const auto order = order_between(stage, piece);
+      if (order == Order::after || (stage.call != nullptr && !moves)) break;
+      if (sums_[earliest - 1] + sums > most_sums) {
+        moves = false;
+        break;
+      }
+      if (stage.call == nullptr && stage.ops.front().rows == op.rows &&
+          stage.ops.front().dtype == op.dtype)
+        joined = earliest - 1;
+      if (order == Order::with_or_after) break;
+    }
+    if (!joined) return insert(moves ? earliest : stages.size(), std::move(piece), sums);
+    stages[*joined].ops.push_back(op);
+    sums_[*joined] += sums;
+    for (const auto& [buffer, use] : piece.uses) stages[*joined].add_use(buffer, use);
   }
+
+  std::vector<Stage> stages;
 
  private:
   /// Moving an operation on so many elements forward keeps no memory to speak of in use.
   static constexpr std::int64_t small = 1 << 16;
-
-  explicit Schedule(Trace& trace) : trace_(trace) {}
-
-  /// A stage for each call and each operation.
-  std::vector<Stage> pieces(bool with_kernels) {
-    Lowering lowering(trace_);
-    std::vector<Stage> all;
-    for (const auto& node : trace_.graph.nodes) {
-      const auto ops = with_kernels ? lowering.of(node) : std::vector<RowOp>();
-      for (const auto& op : ops) all.push_back(piece_of(op));
-      if (!ops.empty()) continue;
-      auto& uses = all.emplace_back(Stage{&node}).uses;
-      trace_.for_each_use(node, [&](const View& view, bool is_written) {
-        join(uses[view.buffer], {is_written, true});
-      });
-    }
-    return all;
-  }
-
-  Stage piece_of(const RowOp& op) const {
-    Stage piece{nullptr, {op}};
-    op.for_each_region([&](const Region& region, bool is_written, bool has_rows) {
-      const auto width = width_of(trace_.buffers[region.buffer()], op.dtype, op.rows);
-      join(piece.uses[region.buffer()],
-           {is_written, !has_rows || !follows_rows(region, width, op.rows)});
-    });
-    return piece;
-  }
-
-  static void join(Stage::Use& use, Stage::Use other) {
-    use = {use.is_written || other.is_written, use.crosses_rows || other.crosses_rows};
-  }
-
-  std::vector<Stage> without_unused(std::vector<Stage> all) const {
-    std::vector<bool> needed;
-    needed.reserve(trace_.buffers.size());
-    for (const auto& buffer : trace_.buffers) needed.push_back(static_cast<bool>(buffer.storage));
-    std::vector<Stage> kept;
-    for (auto piece = all.rbegin(); piece != all.rend(); ++piece) {
-      const auto* op = piece->call != nullptr ? piece->call->op() : nullptr;
-      const bool has_effects = op != nullptr && (op->hasTag(at::Tag::nondeterministic_seeded) ||
-                                                 piece->call->outputs.empty() ||
-                                                 !op->schema().name().starts_with("aten::"));
-      if (!has_effects && std::ranges::none_of(piece->uses, [&](const auto& use) {
-            return use.second.is_written && needed[use.first];
-          }))
-        continue;
-      for (const auto& use : piece->uses) needed[use.first] = true;
-      kept.push_back(std::move(*piece));
-    }
-    std::ranges::reverse(kept);
-    return kept;
-  }
+  /// A stage's sums are all in memory at once, and an unrolled loop has one for each round.
+  static constexpr std::int64_t most_sums = 1 << 20;
+  /// How many stages an operation may pass, so that the time grows only with the program's length.
+  static constexpr std::size_t farthest = 64;
 
   enum class Order : std::uint8_t { any, with_or_after, after };
 
@@ -103,31 +60,19 @@ class Schedule {
     return order;
   }
 
-  void place(Stage piece) {
-    if (piece.call != nullptr) return stages_.push_back(std::move(piece));
-    const auto& op = piece.ops.front();
-    const bool is_small = op.rows * std::max(op.out.columns, op.in[0].columns) <= small;
-    // Going back as far as it may, it joins the earliest stage that has its rows.
-    Stage* joined = nullptr;
-    auto earliest = stages_.end();
-    for (; earliest != stages_.begin(); --earliest) {
-      auto& stage = *std::prev(earliest);
-      const auto order = order_between(stage, piece);
-      if (order == Order::after || (stage.call != nullptr && !is_small)) break;
-      if (stage.call == nullptr && stage.ops.front().rows == op.rows &&
-          stage.ops.front().dtype == op.dtype)
-        joined = &stage;
-      if (order == Order::with_or_after) break;
-    }
-    if (joined == nullptr)
-      return static_cast<void>(
-          stages_.insert(is_small ? earliest : stages_.end(), std::move(piece)));
-    joined->ops.push_back(op);
-    for (const auto& [buffer, use] : piece.uses) join(joined->uses[buffer], use);
+  void insert(std::size_t place, Stage piece, std::int64_t sums) {
+    stages.insert(stages.begin() + static_cast<std::ptrdiff_t>(place), std::move(piece));
+    sums_.insert(sums_.begin() + static_cast<std::ptrdiff_t>(place), sums);
   }
 
-  Trace& trace_;
-  std::vector<Stage> stages_;
+  /// For each stage, the elements of its sums over rows.
+  std::vector<std::int64_t> sums_;
 };
+
+inline void fuse_stages(Program& program) {
+  Fusion fusion;
+  for (auto& piece : program.stages) fusion.add(std::move(piece));
+  program.stages = std::move(fusion.stages);
+}
 
 }}}  // namespace torchloop::v1::detail

@@ -2,8 +2,8 @@
 
 #include <set>
 #include <string_view>
-#include <torchloop/compile/formulas.hpp>
 #include <torchloop/compile/obstacles.hpp>
+#include <torchloop/compile/program.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -11,11 +11,12 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// matrix products, sums, copies and `formula_named`, in float and double.
 class Lowering {
  public:
-  explicit Lowering(Trace& trace) : trace_(trace), builder_(trace.buffers) {}
+  explicit Lowering(Program& program) : trace_(program.trace), builder_(program.buffers) {}
 
   /// Nothing for a call that is left to LibTorch. Calls must come in their order.
   std::vector<RowOp> of(const Node& node) {
     node_ = &node;
+    reason = "it has no kernel";
     const bool in_place = node.op()->schema().name().ends_with('_');
     if (node.outputs.size() != 1 || in_place == (node.outputs[0] != Trace::no_slot)) return {};
     out_ = in_place ? view(0) : &trace_.views[node.outputs[0]];
@@ -24,15 +25,21 @@ class Lowering {
     trace_.for_each_use(node, [&](const View& used, bool) {
       plain = plain && used.dtype == out_->dtype && used.numel() > 0 && !used.negated;
     });
+    reason = plain ? "its kernel does not take these sizes or arguments"
+                   : "its tensors are not all float or all double";
     return builder_.take(plain && write(plain_name(node)) && !stands_alone());
   }
+
+  /// Why the latest call is left to LibTorch.
+  std::string_view reason;
 
  private:
   using Term = RowBuilder::Term;
   using enum Primitive;
 
   /// One pass over much memory gains nothing from tiles, unless a neighbour shares them.
-  bool stands_alone() const {
+  bool stands_alone() {
+    reason = "it is a single pass over much memory";
     if (out_->numel() < 1 << 18 || !builder_.is_one_pass_over_memory()) return false;
     if (node_ == &trace_.graph.nodes.back()) return true;
     const auto next = plain_name(*std::next(node_));
@@ -65,7 +72,9 @@ class Lowering {
       return builder_.copy(*out_, 1.);
     if (name == "slice_backward" || name == "select_backward")
       return scatter(name == "select_backward");
-    return name == "cat" && concatenate();
+    if (name == "cat") return concatenate();
+    reason = "it has no kernel";
+    return false;
   }
 
   const View* view(std::size_t argument) const {
@@ -110,7 +119,7 @@ class Lowering {
     }
     if (terms.size() != formula.arguments) return false;
     const auto regions = builder_.begin(*out_, terms, /*writes=*/true);
-    return regions && formula.write(Formula(builder_, *regions));
+    return regions && formula.write(builder_.formula_on(*regions));
   }
 
   bool assign(const View& to, std::size_t argument) {
@@ -159,7 +168,7 @@ class Lowering {
     if (view(0) == nullptr || view(1) == nullptr || view(2) == nullptr) return false;
     const auto regions = builder_.begin(*out_, {*view(0), *view(1), *view(2)}, /*writes=*/true);
     if (!regions) return false;
-    const Formula f(builder_, *regions);
+    const auto f = builder_.formula_on(*regions);
     return f.give(multiply,
                   f(multiply, f(subtract, f[1], f[2]), Region::of(2 / divisor(3, *view(1)))), f[0]);
   }
@@ -203,10 +212,28 @@ class Lowering {
     });
   }
 
-  Trace& trace_;
+  const Trace& trace_;
   RowBuilder builder_;
   const Node* node_ = nullptr;
   const View* out_ = nullptr;
 };
+
+/// Replaces each call that has a kernel by a stage for each of its operations on rows.
+inline void lower_to_rows(Program& program) {
+  Lowering lowering(program);
+  for (auto& stage : std::exchange(program.stages, {})) {
+    const auto ops = lowering.of(*stage.call);
+    for (const auto& op : ops) {
+      auto& piece = program.stages.emplace_back(Stage{.ops = {op}});
+      piece.ops.front().source = stage.call;
+      op.for_each_region([&](const Region& region, bool is_written, bool has_rows) {
+        const auto width = width_of(program.buffers[region.buffer()], op.dtype, op.rows);
+        piece.add_use(region.buffer(),
+                      {is_written, !has_rows || !follows_rows(region, width, op.rows)});
+      });
+    }
+    if (ops.empty()) program.stages.emplace_back(std::move(stage)).reason = lowering.reason;
+  }
+}
 
 }}}  // namespace torchloop::v1::detail

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <torchloop/graph/graph.hpp>
+#include <torchloop/hooks/schemas.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -32,12 +33,6 @@ inline std::string obstacle_in(const c10::OperatorHandle& op,
   if (varies || schema.name() == "aten::_pack_padded_sequence")
     return schema.name() + " gives a shape that depends on the data";
   return {};
-}
-
-/// Whether a tensor is all in one piece of memory, with strides.
-inline bool is_plain(const torch::Tensor& tensor) {
-  return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
-         tensor.has_storage();
 }
 
 /// Autograd makes such tensors to stand for zeros, and to work out shapes.

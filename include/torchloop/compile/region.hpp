@@ -2,9 +2,20 @@
 
 #include <optional>
 #include <torchloop/compile/trace.hpp>
-#include <torchloop/executors/cpu/lanes.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Where a kernel finds a matrix. All is in elements.
+struct Address {
+  /// `base` is the number of a buffer, an executor's own memory, or `value` in every place.
+  static constexpr std::int64_t scratch = -1, constant = -2;
+
+  std::int64_t base = constant;
+  std::int64_t offset = 0;
+  /// The strides.
+  std::int64_t row = 0, column = 0;
+  double value = 0;
+};
 
 /// A matrix in a buffer, or one that is all one number. Its operation knows its rows.
 struct Region {
@@ -15,36 +26,6 @@ struct Region {
 
   Address at{};
   std::int64_t columns = 1;
-};
-
-/// An operation that can be done on any of its rows without the others.
-struct RowOp {
-  enum class Kind : std::uint8_t {
-    /// out = primitive(in...), for each element.
-    map,
-    /// out = in[0] * in[1], where all rows use the same matrix in[1].
-    product,
-    /// out = scale * in[0]^T * in[1], a sum over all rows.
-    sum
-  };
-
-  /// Calls `visit(region, is_written, has_rows)`, for the inputs first. One that does not have the
-  /// operation's rows is needed, or is complete, only as a whole.
-  template <class Visit>
-  void for_each_region(const Visit& visit) const {
-    for (std::size_t i = 0; i < in.size(); ++i) {
-      if (!in[i].is_constant()) visit(in[i], false, kind != Kind::product || i == 0);
-    }
-    visit(out, true, kind != Kind::sum);
-  }
-
-  Kind kind;
-  torch::Dtype dtype;
-  std::int64_t rows;
-  Region out;
-  std::array<Region, 3> in{};
-  Primitive primitive = Primitive::copy;
-  double scale = 1;
 };
 
 /// The widest matrix that a tile holds.

@@ -1,10 +1,42 @@
 #pragma once
 
-#include <torchloop/compile/region.hpp>
+#include <torchloop/compile/formulas.hpp>
 #include <variant>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+/// An operation that can be done on any of its rows without the others.
+struct RowOp {
+  enum class Kind : std::uint8_t {
+    /// out = primitive(in...), for each element.
+    map,
+    /// out = in[0] * in[1], where all rows use the same matrix in[1].
+    product,
+    /// out = scale * in[0]^T * in[1], a sum over all rows.
+    sum
+  };
+
+  /// Calls `visit(region, is_written, has_rows)`, for the inputs first. One that does not have the
+  /// operation's rows is needed, or is complete, only as a whole.
+  template <class Visit>
+  void for_each_region(const Visit& visit) const {
+    for (std::size_t i = 0; i < in.size(); ++i) {
+      if (!in[i].is_constant()) visit(in[i], false, kind != Kind::product || i == 0);
+    }
+    visit(out, true, kind != Kind::sum);
+  }
+
+  Kind kind;
+  torch::Dtype dtype;
+  std::int64_t rows;
+  Region out;
+  std::array<Region, 3> in{};
+  Primitive primitive = Primitive::copy;
+  double scale = 1;
+  /// The call that it is part of.
+  const Node* source = nullptr;
+};
 
 /// Writes one recorded call as operations on rows. It chooses what the rows are, so that a call
 /// continues on the rows of those that made its inputs.
@@ -67,6 +99,10 @@ class RowBuilder {
         .emplace_back(
             RowOp{RowOp::Kind::map, dtype_, rows_, out ? *out : temporary(columns_), in, primitive})
         .out;
+  }
+
+  Formula formula_on(const Regions& regions) {
+    return {std::bind_front(&RowBuilder::map, this), regions};
   }
 
   bool copy(const View& to, const Term& from) {
@@ -138,7 +174,7 @@ class RowBuilder {
 
  private:
   static constexpr std::int64_t largest_matrix = 1 << 17;
-  /// Past so many elements, turning a matrix into lanes costs more than a call of LibTorch does.
+  /// Past so many elements, bringing a matrix into tiles costs more than a call of LibTorch does.
   static constexpr std::int64_t largest_alone = 1 << 14;
 
   static bool is_row_major(const View& matrix) {
@@ -162,7 +198,7 @@ class RowBuilder {
     if (depth == 1) return false;
     if (height == 1)
       return rows_of(left) == depth || rows_of(right) == depth ||
-             (depth >= lane_multiple && is_row_major(right));
+             (depth >= 16 && is_row_major(right));
     return (left.strides[0] == 1 && left.strides[1] > 1) ||
            (rows_of(right) == depth && !is_row_major(left));
   }

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/Storage.h>
 
+#include <cstring>
 #include <string>
 #include <torchloop/graph/graph.hpp>
 #include <torchloop/hooks/schemas.hpp>
@@ -10,23 +11,28 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// A piece of memory that a recorded step used.
+/// A piece of memory that a recorded function used.
 struct Buffer {
   enum class Kind : std::uint8_t {
-    /// The memory of one of the batch's tensors.
+    /// The memory of one of the function's arguments.
     input,
-    /// It was there before the step and is there after it, as a weight is.
+    /// It was there before the function and is there after it, as a weight is.
     external,
-    /// The step filled it without LibTorch, as `torch::tensor` does.
+    /// The function filled it without LibTorch, as `torch::tensor` does.
     constant,
-    /// The step made it.
+    /// The function made it.
     made
   };
 
+  bool outlives_run() const { return kind != Kind::made || is_result; }
+
   Kind kind;
   std::size_t bytes;
-  /// Of a made one, only if something still refers to it after the step. It is then a result.
+  /// Of a made one, only if it is a result.
   c10::Storage storage{};
+  bool is_written = false;
+  /// Whether something still refers to a made one when the function has returned.
+  bool is_result = false;
 };
 
 /// A tensor, as a place in a buffer. So a trace needs no operations for views.
@@ -40,7 +46,7 @@ struct View {
   bool conjugated = false, negated = false;
 };
 
-/// What a step did below autograd. Each slot of its graph is one use of a tensor, and unlike an
+/// What a function did below autograd. Each slot of its graph is one use of a tensor, and unlike an
 /// exported graph's values, those that share a buffer see each other's changes.
 struct Trace {
   /// Calls `visit(view, is_written)` for each tensor that a node takes or makes.
@@ -61,11 +67,12 @@ struct Trace {
 
   Graph graph;
   std::vector<View> views{};
-  /// The batch's come first.
+  /// The inputs come first.
   std::vector<Buffer> buffers{};
   /// For each node, whether gradients were on. A few kernels keep more for the backward pass then.
   std::vector<bool> with_gradients{};
-  /// Each node in words. Two recordings do the same if these are the same.
+  /// Each node in words, and then each late action. Two recordings do the same if these are the
+  /// same.
   std::vector<std::string> lines{};
 };
 
@@ -83,6 +90,32 @@ inline torch::Tensor tensor_at(const View& view, c10::Storage storage) {
 inline torch::Tensor bytes_in(const c10::Storage& storage) {
   return tensor_at({0, at::kByte, 0, {static_cast<std::int64_t>(storage.nbytes())}, {1}}, storage);
 }
+
+inline void copy_bytes(const c10::Storage& to, const c10::Storage& from) {
+  if (!to.device().is_cpu()) bytes_in(to).copy_(bytes_in(from));
+  else if (to.nbytes() > 0) std::memcpy(to.mutable_data(), from.data(), to.nbytes());
+}
+
+/// A stretch of addresses. Tensors of different storages may share one, as after `from_blob`.
+struct Extent {
+  static Extent of(const c10::Storage& storage) {
+    const auto start = reinterpret_cast<std::uintptr_t>(storage.data());
+    return {start, start + storage.nbytes()};
+  }
+
+  static Extent of(const torch::Tensor& tensor) {
+    if (!tensor.defined()) return {0, 0};
+    const auto start = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+    return {start, start + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                            tensor.itemsize())};
+  }
+
+  bool overlaps(const Extent& other) const {
+    return std::max(start, other.start) < std::min(end, other.end);
+  }
+
+  std::uintptr_t start, end;
+};
 
 /// One that has no memory yet.
 inline c10::Storage storage_of_size(std::size_t bytes, torch::Device device = torch::kCPU) {
@@ -114,16 +147,21 @@ inline void point_at(const c10::Storage& storage, const torch::Tensor& tensor) {
 /// accelerator, that has memory of its own.
 inline torch::Tensor on_own_storage(const torch::Tensor& tensor, bool copies) {
   // An accelerator's addresses may be handles, with which one cannot count.
+  if (!tensor.defined()) return tensor;
   if (!tensor.is_cpu()) return tensor.detach().clone().requires_grad_(tensor.requires_grad());
-  auto storage = storage_of_size(
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()),
-      tensor.device());
+  const auto [start, end] = Extent::of(tensor);
+  auto storage = storage_of_size(end - start);
   point_at(storage, tensor);
   if (copies) storage = bytes_in(storage).clone().storage();
   return tensor_at({0, tensor.scalar_type(), 0, c10::DimVector(tensor.sizes()),
                     c10::DimVector(tensor.strides()), tensor.is_conj(), tensor.is_neg()},
                    storage)
       .requires_grad_(tensor.requires_grad());
+}
+
+inline std::vector<torch::Tensor> on_own_storages(std::vector<torch::Tensor> tensors, bool copies) {
+  for (auto& tensor : tensors) tensor = on_own_storage(tensor, copies);
+  return tensors;
 }
 
 }}}  // namespace torchloop::v1::detail

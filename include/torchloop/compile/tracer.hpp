@@ -1,62 +1,64 @@
 #pragma once
 
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <functional>
-#include <string>
 #include <torchloop/compile/obstacles.hpp>
 #include <torchloop/compile/trace.hpp>
-#include <torchloop/device/random.hpp>
-#include <torchloop/hooks/interception.hpp>
+#include <torchloop/hooks/tensor_changes.hpp>
 #include <unordered_map>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// Runs a function once, and writes down each operation that reaches a device from this thread,
-/// those of backward passes too. It can then take back what they changed.
-class Recorder {
+/// Writes down each operation that reaches a device from this thread, those of backward passes too.
+/// What keeps the trace from being run again goes to the thread's mode, as an obstacle.
+class Tracer {
  public:
-  using Tensors = std::vector<torch::Tensor>;
-
-  /// `work` gets tensors on the memory of `inputs`.
-  Recorder(const Tensors& inputs, torch::Device device,
-           const std::function<void(const Tensors&)>& work)
-      : device_(device), random_(random_state(device)) {
-    Tensors given;
-    for (const auto& input : inputs) given.push_back(add_input(input));
-    // Otherwise an accelerator's backward pass would run on another thread.
-    auto& autograd = c10::AutogradState::get_tls_state();
-    const auto ended = c10::make_scope_exit([&, threaded = autograd.get_multithreading_enabled()] {
-      autograd.set_multithreading_enabled(threaded);
-    });
-    autograd.set_multithreading_enabled(false);
-
-    {
-      const Interception recording(std::bind_front(&Recorder::record, this));
-      work(given);
+  /// Each of the `inputs` has a storage of its own.
+  Tracer(Trace& trace, ThreadMode& mode, const Tensors& inputs, torch::Device device)
+      : trace_(trace), mode_(mode), device_(device) {
+    for (const auto& input : inputs) {
+      if (input.defined()) number_of(input, Buffer::Kind::input);
     }
-    settle_kinds();
   }
 
-  Trace& trace() { return trace_; }
-  /// Why the trace cannot be run again, or nothing.
-  const std::string& obstacle() const { return obstacle_; }
-
-  /// The buffer of a tensor that the work has used or made.
-  std::optional<std::size_t> buffer_of(const torch::Tensor& tensor) const {
-    const auto found = numbers_.find(tensor.storage().unsafeGetStorageImpl());
-    return found == numbers_.end() ? std::nullopt : std::optional(found->second);
+  void watch(const std::function<void()>& work) {
+    const Interception tracing(std::bind_front(&Tracer::record, this));
+    work();
   }
 
-  bool wrote_to_input() const { return wrote_to_input_; }
-
-  /// Puts the generators, and the tensors that were there before, back as they were.
-  void undo() {
-    for (const auto& [storage, before] : backups_) bytes_in(storage).copy_(before);
-    for (auto& [generator, state] : generators_) generator.set_state(state);
-    set_random_state(device_, random_);
+  /// The buffer of a tensor that something is to read after each run.
+  std::size_t add_output(const torch::Tensor& tensor) {
+    const auto number = number_of(tensor, Buffer::Kind::external);
+    keep_if_constant(number);
+    return number;
   }
+
+  /// Decides what each buffer is, by what still refers to it now that the function has returned.
+  void settle(const TensorChanges& changes) {
+    for (std::size_t i = 0; i < seen_.size(); ++i) {
+      auto& buffer = trace_.buffers[i];
+      const auto& seen = seen_[i];
+      if (buffer.kind == Buffer::Kind::made && seen.has_values) {
+        buffer.storage = c10::Storage(seen.weak.lock());
+        buffer.is_result = static_cast<bool>(buffer.storage);
+      }
+      if (buffer.kind == Buffer::Kind::external && buffer.storage.device().is_cpu()) {
+        if (buffer.storage.use_count() == 1 + changes.count_on(buffer.storage))
+          buffer.kind = Buffer::Kind::constant;  // the function's own variable
+        else if (!device_.is_cpu()) mode_.note_obstacle("it uses a tensor that is on the CPU");
+      }
+      if (buffer.kind != Buffer::Kind::constant) continue;
+      if (buffer.is_written || !(seen.first_values.defined() || buffer.storage.resizable()))
+        mode_.note_obstacle(
+            "a tensor that it fills from its own memory, as by from_blob, is changed or is larger "
+            "than 1 MB");
+      else if (seen.first_values.defined()) buffer.storage = seen.first_values.storage();
+    }
+    look_for_shared_memory();
+  }
+
+  /// The tensors from outside that autograd was to give a gradient.
+  Tensors leaves;
 
  private:
   static constexpr std::size_t largest_constant = std::size_t{1} << 20U;
@@ -65,13 +67,19 @@ class Recorder {
   struct Seen {
     /// It keeps the storage's address from being used again, and lets its memory go.
     c10::weak_intrusive_ptr<c10::StorageImpl> weak;
-    bool has_values = true, is_written = false;
+    bool has_values = true;
     /// What it held when it was first read, in case it proves to be a constant.
     torch::Tensor first_values{};
   };
 
+  bool is_stopped() const { return !mode_.work.obstacle.empty(); }
+
+  c10::Stream current_stream() const {
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  }
+
   void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-    if (!obstacle_.empty()) return op.callBoxed(stack);
+    if (is_stopped()) return op.callBoxed(stack);
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size()).vec();
     {
       const at::AutoDispatchBelowADInplaceOrView unseen;
@@ -79,8 +87,7 @@ class Recorder {
     }
     op.callBoxed(stack);
     const at::AutoDispatchBelowADInplaceOrView unseen;
-    if (obstacle_.empty())
-      after(op, arguments, torch::jit::last(*stack, op.schema().returns().size()));
+    if (!is_stopped()) after(op, arguments, torch::jit::last(*stack, op.schema().returns().size()));
   }
 
   static bool is_constant(const torch::Tensor& tensor) {
@@ -88,16 +95,22 @@ class Recorder {
   }
 
   void before(const c10::OperatorHandle& op, const std::vector<c10::IValue>& arguments) {
-    obstacle_ = obstacle_in(op, arguments);
     // The read may be inside one of LibTorch's own functions, so say where it is.
-    if (!obstacle_.empty() && !trace_.lines.empty()) obstacle_ += ", after " + trace_.lines.back();
+    if (const auto obstacle = obstacle_in(op, arguments); !obstacle.empty())
+      mode_.note_obstacle(obstacle +
+                          (trace_.lines.empty() ? "" : ", after " + trace_.lines.back()));
+    if (current_stream() != stream_)
+      mode_.note_obstacle(op.schema().name() + " is on another stream");
     for (std::size_t i = 0; i < arguments.size(); ++i) {
-      if (arguments[i].isGenerator()) keep_state(arguments[i].toGenerator());
       for_each_tensor_in(arguments[i], [&](const torch::Tensor& tensor) {
-        if (is_constant(tensor) || !require_plain(op, tensor)) return;
+        if (is_constant(tensor) || !can_follow(op, tensor)) return;
         const auto number = number_of(tensor, Buffer::Kind::external);
+        auto& buffer = trace_.buffers[number];
         if (writes_to(op.schema(), i) && !op.hasTag(at::Tag::inplace_view))
-          before_writing(number, tensor.storage());
+          buffer.is_written = seen_[number].has_values = true;
+        if (buffer.kind == Buffer::Kind::external && tensor.is_leaf() && tensor.requires_grad() &&
+            c10::GradMode::is_enabled())
+          leaves.push_back(tensor);
       });
     }
   }
@@ -112,18 +125,19 @@ class Recorder {
     for (const auto& result : results) {
       for_each_tensor_in(result, [&](const torch::Tensor& tensor) {
         node.outputs.push_back(Trace::no_slot);
-        if (has_no_values(tensor) || !require_plain(op, tensor)) return;
-        const bool is_new = !buffer_of(tensor);
+        if (has_no_values(tensor) || !can_follow(op, tensor)) return;
+        const bool is_new = !numbers_.contains(tensor.storage().unsafeGetStorageImpl());
         const auto number = number_of(tensor, Buffer::Kind::made);
         trace_.buffers[number].bytes =
-            tensor.storage().nbytes();  // a result that was given may have grown
+            tensor.storage().nbytes();  // one that was given may have grown
         if (!is_new) return;
-        seen_[number].has_values = !only_allocates;
+        // On an accelerator, the user's own kernels may fill it.
+        seen_[number].has_values = !only_allocates || !tensor.is_cpu();
         if (!only_allocates) node.outputs.back() = slot_of(tensor);
         acts = acts || !only_allocates;
       });
     }
-    if (!acts || !obstacle_.empty()) return;  // a view, or a question about shapes
+    if (!acts || is_stopped()) return;  // a view, or a question about shapes
     auto line = plain_stream();
     line.precision(17);
     line << schema.name() << '(';
@@ -176,12 +190,19 @@ class Recorder {
     return trace_.graph.new_slot();
   }
 
-  bool require_plain(const c10::OperatorHandle& op, const torch::Tensor& tensor) {
+  bool can_follow(const c10::OperatorHandle& op, const torch::Tensor& tensor) {
+    const auto& name = op.schema().name();
+    // An accelerator's kernel takes a number on the host as an argument, and attention returns one.
+    const auto is_argument = [&] {
+      return tensor.is_cpu() && tensor.dim() == 0 && name.find("copy") == std::string::npos &&
+             (!op.hasTag(at::Tag::nondeterministic_seeded) ||
+              name.find("attention") != std::string::npos);
+    };
     if (!is_plain(tensor))
-      obstacle_ = op.schema().name() + " works on a sparse, nested or quantized tensor";
-    else if (device_.is_cpu() && !tensor.is_cpu())
-      obstacle_ = op.schema().name() + " works on another device";
-    return obstacle_.empty();
+      mode_.note_obstacle(name + " works on a sparse, nested or quantized tensor");
+    else if (tensor.device().type() != device_.type() && !is_argument())
+      mode_.note_obstacle(name + " works on another device");
+    return !is_stopped();
   }
 
   /// `kind` is for a storage that is seen for the first time.
@@ -196,77 +217,41 @@ class Recorder {
     return entry->second;
   }
 
-  /// Each gets a storage of its own, even where they are slices of one data set.
-  torch::Tensor add_input(const torch::Tensor& input) {
-    if (!input.defined()) return input;
-    if (!is_plain(input) || input.grad_fn() != nullptr) {
-      obstacle_ =
-          "the batch has a sparse, nested or quantized tensor, or one with an autograd graph";
-      return input;
-    }
-    auto own = on_own_storage(input, /*copies=*/false);
-    number_of(own, Buffer::Kind::input);
-    return own;
-  }
-
-  void before_writing(std::size_t number, const c10::Storage& storage) {
-    auto& seen = seen_[number];
-    seen.has_values = true;
-    wrote_to_input_ = wrote_to_input_ || trace_.buffers[number].kind == Buffer::Kind::input;
-    if (std::exchange(seen.is_written, true) || trace_.buffers[number].kind == Buffer::Kind::made)
-      return;
-    backups_.emplace_back(storage, bytes_in(storage).clone());
-  }
-
-  void keep_state(const at::Generator& generator) {
-    if (std::ranges::count(generators_, generator, &decltype(generators_)::value_type::first) ==
-        0) {
-      generators_.emplace_back(generator, generator.get_state());
-    }
-  }
-
   /// Memory that no operation has filled may be gone, or hold something else, when the work ends.
   void keep_if_constant(std::size_t number) {
     auto& seen = seen_[number];
     auto& buffer = trace_.buffers[number];
     const c10::Storage storage(seen.weak.lock());
     const bool borrowed = buffer.kind == Buffer::Kind::external && !storage.resizable() &&
-                          buffer.bytes <= largest_constant;
+                          storage.device().is_cpu() && buffer.bytes <= largest_constant;
     if (seen.first_values.defined() || (seen.has_values && !borrowed)) return;
     seen.first_values = bytes_in(storage).clone();
     if (!borrowed) buffer.kind = Buffer::Kind::constant;
   }
 
-  void settle_kinds() {
-    for (std::size_t i = 0; i < seen_.size(); ++i) {
-      auto& [kind, bytes, storage] = trace_.buffers[i];
-      const auto& seen = seen_[i];
-      if (kind == Buffer::Kind::made) storage = c10::Storage(seen.weak.lock());
-      // The step's own variable, unless a backup is what still refers to it.
-      const bool is_gone =
-          kind == Buffer::Kind::external && storage.use_count() == (seen.is_written ? 2 : 1);
-      if (is_gone) kind = Buffer::Kind::constant;
-      if (kind != Buffer::Kind::constant) continue;
-      if (seen.is_written || !(seen.first_values.defined() || storage.resizable())) {
-        if (obstacle_.empty())
-          obstacle_ =
-              "a tensor that the step fills from its own memory, as by from_blob, is changed or is "
-              "larger than 1 MB";
-      } else if (seen.first_values.defined()) {
-        storage = seen.first_values.storage();
-      }
+  /// A plan takes two buffers for strangers, and may change the order of what it does to them.
+  void look_for_shared_memory() {
+    std::vector<std::pair<Extent, bool>> extents;
+    for (const auto& buffer : trace_.buffers) {
+      if (buffer.kind == Buffer::Kind::external && buffer.bytes > 0)
+        extents.emplace_back(Extent::of(buffer.storage), buffer.is_written);
+    }
+    std::ranges::sort(extents, {}, [](const auto& entry) { return entry.first.start; });
+    std::uintptr_t end_of_any = 0, end_of_written = 0;
+    for (const auto& [extent, is_written] : extents) {
+      if (extent.start < (is_written ? end_of_any : end_of_written))
+        mode_.note_obstacle("it changes a tensor that shares memory with another, as by from_blob");
+      end_of_any = std::max(end_of_any, extent.end);
+      if (is_written) end_of_written = std::max(end_of_written, extent.end);
     }
   }
 
+  Trace& trace_;
+  ThreadMode& mode_;
   torch::Device device_;
-  State random_;
-  Trace trace_;
-  std::string obstacle_;
-  bool wrote_to_input_ = false;
+  c10::Stream stream_ = current_stream();
   std::unordered_map<const c10::StorageImpl*, std::size_t> numbers_;
   std::vector<Seen> seen_;
-  std::vector<std::pair<c10::Storage, torch::Tensor>> backups_;
-  std::vector<std::pair<at::Generator, torch::Tensor>> generators_;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -11,9 +11,19 @@ namespace torchloop { inline namespace v1 { namespace detail {
 // A batch's layout is all of it but its tensors, as bytes: the keys of its maps, the lengths of its
 // vectors, which optionals are set, and the numbers and strings that its `tensors()` ties.
 
+template <class>
+struct AnyMember {
+  template <class T>
+  operator T() const;
+};
+
 /// Whether a struct certainly has members that its `tensors()` leaves out.
 template <class T, class... Members>
 constexpr bool has_untied_members(const std::tuple<Members&...>&) {
+  // One that lies in the padding shows only in how many values the struct can be made of.
+  if constexpr (std::is_aggregate_v<T> && !(std::is_array_v<Members> || ...)) {
+    if (requires { T{AnyMember<Members>()..., AnyMember<void>()}; }) return true;
+  }
   return sizeof(T) > (((sizeof(Members) + alignof(T) - 1) / alignof(T) * alignof(T)) + ... + 0);
 }
 
@@ -40,13 +50,15 @@ class LayoutWalk {
 
   /// For a batch that is to come back whole.
   const std::string& whole(std::string_view operation) const {
-    require(left_out_.empty(), operation, ": a checkpoint cannot hold all of ", left_out_,
+    require(left_out.empty(), operation, ": a checkpoint cannot hold all of ", left_out,
             ". Have its tensors() tie every member; those may be tensors, numbers, strings and "
             "containers of them");
     return written;
   }
 
   std::string written;
+  /// The name of a type that the layout does not cover, if there is one.
+  std::string left_out;
 
  private:
   template <class T>
@@ -54,14 +66,14 @@ class LayoutWalk {
     if constexpr (std::same_as<T, torch::Tensor>) {
       return;
     } else if constexpr (std::is_const_v<T>) {
-      left_out_ = c10::demangle_type<T>();
+      left_out = c10::demangle_type<T>();
     } else if constexpr (std::is_array_v<T>) {
       for (auto& element : value) visit(element);
     } else if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       value = exchanged(value);
     } else if constexpr (TiesTensors<T>) {
       auto members = value.tensors();
-      if (has_untied_members<T>(members)) left_out_ = c10::demangle_type<T>();
+      if (has_untied_members<T>(members)) left_out = c10::demangle_type<T>();
       visit(members);
     } else if constexpr (is_instance<T, torch::data::Example>) {
       visit(value.data);
@@ -81,7 +93,7 @@ class LayoutWalk {
     } else if constexpr (TupleLike<T>) {
       std::apply([this](auto&... elements) { (this->visit(elements), ...); }, value);
     } else {
-      left_out_ = c10::demangle_type<T>();
+      left_out = c10::demangle_type<T>();
     }
   }
 
@@ -125,8 +137,6 @@ class LayoutWalk {
 
   bool reads_ = false;
   std::string_view unread_;
-  /// The name of a type that the layout does not cover, if there is one.
-  std::string left_out_;
 };
 
 }}}  // namespace torchloop::v1::detail

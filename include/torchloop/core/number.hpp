@@ -5,15 +5,12 @@
 
 #include <cmath>
 #include <concepts>
+#include <iomanip>
 #include <string_view>
 #include <torchloop/core/failure.hpp>
+#include <torchloop/core/thread_mode.hpp>
 
 namespace torchloop { inline namespace v1 {
-
-namespace detail {
-/// While this thread records a step on the CPU, whose numbers are still to be computed.
-inline thread_local bool numbers_stay_tensors = false;
-}  // namespace detail
 
 /// A number, given as such or as a tensor of one element. One on an accelerator stays there until
 /// it is read.
@@ -32,10 +29,10 @@ class Number {
     detail::require(
         !tensor.is_complex() || (tensor.is_cpu() && at::imag(tensor).item<double>() == 0),
         "expected a real number, got a complex tensor");
-    if (tensor.is_cpu() && !detail::numbers_stay_tensors) {
+    if (tensor.is_cpu() && detail::ThreadMode::recording() == nullptr) {
       value_ = tensor.item<double>();
     } else {
-      tensor_ = tensor.dim() == 0 ? tensor.detach() : tensor.detach().reshape({});
+      tensor_ = (tensor.dim() == 0 ? tensor : tensor.detach().reshape({})).variable_data();
     }
   }
 
@@ -58,6 +55,24 @@ class Number {
 };
 
 namespace detail {
+
+/// A number for a late action to capture. It is a copy, since the function may go on to change it.
+inline Number kept_by(LateAction& action, const Number& number) {
+  if (number.on_host())
+    return action.text += text_of(", ", std::setprecision(17), number.value()), number;
+  Number copy(number.tensor().clone());
+  action.outputs.push_back(copy.tensor());
+  return copy;
+}
+
+/// Such a number as ordinary code would have it, which is on the host unless an accelerator has it.
+inline Number as_usual(const Number& number) {
+  if (number.on_host() || !number.tensor().is_cpu() || ThreadMode::recording() != nullptr)
+    return number;
+  const auto& tensor = number.tensor();
+  return tensor.scalar_type() == at::kFloat ? *static_cast<const float*>(tensor.const_data_ptr())
+                                            : tensor.item<double>();
+}
 
 /// The widest float that a device has.
 inline torch::Dtype wide_float(torch::Device device) {

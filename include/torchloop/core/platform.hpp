@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cfenv>
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
@@ -179,6 +180,27 @@ inline std::optional<std::size_t> terminal_columns() {
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0) return std::nullopt;
   return size.ws_col > 0 ? size.ws_col : 80;
 }
+
+/// While it lives, no floating-point exception traps on this thread or leaves its flag set.
+class [[nodiscard]] MaskedTraps {
+ public:
+#ifdef __x86_64__  // where the standard calls take as long as a small step's kernels
+  MaskedTraps() { _mm_setcsr(before_ | _MM_MASK_MASK); }
+  ~MaskedTraps() { _mm_setcsr(before_); }
+#else
+  MaskedTraps() { std::feholdexcept(&before_); }
+  ~MaskedTraps() { std::fesetenv(&before_); }
+#endif
+  MaskedTraps(const MaskedTraps&) = delete;
+  MaskedTraps& operator=(const MaskedTraps&) = delete;
+
+ private:
+#ifdef __x86_64__
+  unsigned before_ = _mm_getcsr();
+#else
+  std::fenv_t before_{};
+#endif
+};
 
 inline bool cpu_is_amd() noexcept {
 #ifdef __x86_64__

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <torchloop/core/failure.hpp>
+#include <torchloop/core/thread_mode.hpp>
 #include <utility>
 #include <vector>
 
@@ -51,8 +52,14 @@ class DeferredChecks {
 
   /// Outside any such scope it reads the check at once. The message must be a constant.
   static void add(const ValueCheck& check) {
-    if (list_ != nullptr) list_->push_back(check);
-    else check.read();
+    if (auto* mode = ThreadMode::recording()) {
+      auto& action = mode->work.after.emplace_back(LateAction{"a check of values"});
+      action.run = [late = ValueCheck{action.keep(check.holds), check.message}] { add(late); };
+    } else if (list_ != nullptr) {
+      list_->push_back(check);
+    } else {
+      check.read();
+    }
   }
 
  private:

@@ -1,69 +1,50 @@
 #pragma once
 
-#include <torch/nn/module.h>
-#include <torch/optim/optimizer.h>
-
 #include <memory>
 #include <set>
 #include <string>
-#include <torchloop/core/optimizer_state.hpp>
 #include <torchloop/core/value_checks.hpp>
-#include <torchloop/core/warnings.hpp>
-#include <torchloop/core/weights.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/device/random.hpp>
 #include <torchloop/distributed/batch_shares.hpp>
 #include <torchloop/distributed/buffer_watch.hpp>
 #include <torchloop/distributed/collectives.hpp>
+#include <torchloop/distributed/model_lists.hpp>
 #include <torchloop/distributed/synced_norms.hpp>
 #include <torchloop/io/original_weights.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// For the models with `save_frozen` off: what their weights were when training began. Each is
+/// released before it is first changed.
+struct FrozenWeights {
+  void before_update(const torch::optim::Optimizer& optimizer) {
+    if (!originals.shares_any()) return;
+    originals.notice_changes();
+    for (const auto& parameter : parameters_of(optimizer)) {
+      if (parameter.requires_grad() || parameter.grad().defined()) originals.release(parameter);
+    }
+  }
+
+  /// Those models, and the ones among them that have not begun to train.
+  std::set<std::string> omitting{}, awaiting_originals{};
+  OriginalWeights originals{};
+};
+
+/// How far the processes are known to agree. Once they are `aligned`, all have the same weights
+/// after every update, and `buffer_watch` keeps their buffers equal too.
+struct Alignment {
+  bool aligned = false;
+  /// Until it is set, all processes draw the same random numbers.
+  bool has_own_random = false;
+  BufferWatch buffer_watch{};
+};
+
 /// This process's copy of the models, with the device that they are on and the group that keeps
 /// them equal. It is the part of a runtime that its optimizers need.
-///
-/// From `align` on, all processes have the same weights after every update, and each has random
-/// numbers of its own.
 struct Replica {
-  /// All models' parameters and buffers, as "model/key". A tied one comes once.
-  NamedTensors weights() const { return of_all_models(weights_of); }
-  NamedTensors parameters() const {
-    return of_all_models(
-        [](const torch::nn::Module& module) { return module.named_parameters().pairs(); });
-  }
-
-  NamedTensors of_all_models(NamedTensors (*of_one)(const torch::nn::Module&)) const {
-    NamedTensors all;
-    for (const auto& [name, module] : models) {
-      for (const auto& [key, tensor] : of_one(*module)) {
-        all.emplace_back((name + '/').append(key), tensor);
-      }
-    }
-    return without_ties(std::move(all));
-  }
-
-  /// The parameters of all optimizers.
-  Tensors optimized() const {
-    Tensors all;
-    for (const auto& optimizer : optimizers)
-      std::ranges::copy(parameters_of(*optimizer), std::back_inserter(all));
-    return all;
-  }
-
-  Tensors buffers() const {
-    Tensors all;
-    for (const auto& model : models) {
-      // Not `buffers()`, which builds every full name on the way.
-      model.second->apply([&](const torch::nn::Module& module) {
-        for (const auto& item : module.named_buffers(/*recurse=*/false)) {
-          all.push_back(item.value());
-        }
-      });
-    }
-    return all;
-  }
+  NamedTensors weights() const { return models.weights(); }
 
   /// Fails on all processes, with the first weight or line of `settings` in which they differ.
   void require_same(const std::string& settings = "") const {
@@ -85,66 +66,51 @@ struct Replica {
     for (const auto& named : weights()) tensors.push_back(named.second);
     collectives.broadcast(tensors);
     if (synced_norms) synced_norms->find_layers();
-    if (!has_own_random && collectives.rank() > 0) fork_random_state(device, collectives.rank());
-    aligned = has_own_random = true;
+    if (!alignment.has_own_random && collectives.rank() > 0)
+      fork_random_state(device, collectives.rank());
+    alignment.aligned = alignment.has_own_random = true;
   }
 
   void align_once() {
-    if (!aligned) align();
+    if (!alignment.aligned) align();
   }
 
   /// Takes the originals of the models that `choose` accepts, if they await that.
   template <class Choose>
   void keep_originals(const Choose& choose, bool with_buffers) {
     for (const auto& [name, module] : models) {
-      if (!choose(name) || awaiting_originals.erase(name) == 0) continue;
+      if (!choose(name) || frozen.awaiting_originals.erase(name) == 0) continue;
       const TensorSet parameters(module->parameters());
       if (collectives.several()) require_same();
       for (const auto& [key, tensor] : without_ties(weights_of(*module))) {
         if (!with_buffers && !parameters.contains(tensor)) continue;
-        if (!aligned) collectives.broadcast({tensor});
-        originals.add((name + '/').append(key), tensor, parameters.contains(tensor));
+        if (!alignment.aligned) collectives.broadcast({tensor});
+        frozen.originals.add((name + '/').append(key), tensor, parameters.contains(tensor));
       }
     }
   }
 
   /// When training begins.
   void keep_originals(bool with_buffers) {
-    if (!awaiting_originals.empty())
+    if (!frozen.awaiting_originals.empty())
       keep_originals([](const std::string&) { return true; }, with_buffers);
-  }
-
-  void before_update(const torch::optim::Optimizer& optimizer) {
-    if (!originals.shares_any()) return;
-    originals.notice_changes();
-    for (const auto& parameter : parameters_of(optimizer)) {
-      if (parameter.requires_grad() || parameter.grad().defined()) originals.release(parameter);
-    }
   }
 
   torch::Device device;
   Precision precision;
   Collectives collectives;
   bool shards_optimizers = false;
-  std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>> models{};
-  std::vector<std::shared_ptr<torch::optim::Optimizer>> optimizers{};
-  /// The models with `save_frozen` off, and those of them that have not begun to train.
-  std::set<std::string> omitting{}, awaiting_originals{};
-  OriginalWeights originals{};
-  BufferWatch buffer_watch{};
+  ModelList models{};
+  OptimizerList optimizers{};
+  FrozenWeights frozen{};
+  Alignment alignment{};
   /// Null unless a model has `sync_batch_norm`, and there are several processes.
   std::shared_ptr<SyncedNorms> synced_norms{};
-  Warnings warnings{};
+
   LateChecks checks{};
   BatchShares shares{collectives.size()};
   /// The fits that are between `on_fit_begin` and their end.
   int fits_training = 0;
-  /// With several processes, it counts each optimizer's first one of an update.
-  std::int64_t backward_passes = 0;
-  /// The optimizer that is computing its loss again, or null.
-  const torch::optim::Optimizer* closure_of = nullptr;
-  bool aligned = false;
-  bool has_own_random = false;
 };
 
 /// The models' buffers as they were, for taking a forward pass back.
@@ -152,7 +118,7 @@ class SavedBuffers {
  public:
   /// With `but_synced`, the statistics that the whole group has computed stay.
   explicit SavedBuffers(const Replica& replica, bool but_synced = false) {
-    for (const auto& buffer : replica.buffers()) {
+    for (const auto& buffer : replica.models.buffers()) {
       if (but_synced && replica.synced_norms && replica.synced_norms->is_statistic(buffer))
         continue;
       saved_.emplace_back(buffer, buffer.detach().clone());

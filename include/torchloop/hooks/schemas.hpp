@@ -24,6 +24,12 @@ inline bool draws_numbers(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
   return true;
 }
 
+/// Whether a tensor is all in one piece of memory, with strides.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
+         tensor.has_storage();
+}
+
 template <class Visit>
 void for_each_tensor_in(const c10::IValue& value, const Visit& visit) {
   if (value.isTensor()) visit(value.toTensor());

@@ -5,7 +5,7 @@
 #include <string>
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/partial_sums.hpp>
-#include <torchloop/device/after_replay.hpp>
+#include <torchloop/core/thread_mode.hpp>
 #include <torchloop/metrics/sum.hpp>
 
 namespace torchloop { inline namespace v1 {
@@ -18,19 +18,22 @@ class Accumulator {
   template <class... Values>
     requires(sizeof...(Values) == N)
   void add(const Values&... values) {
-    if (detail::ChangesInReplays::recording == nullptr) return add_now(values...);
-    changes_.apply([this, ... terms = detail::Sum::term_of(values)] { add_now(terms...); });
+    if (detail::ThreadMode::recording() == nullptr) return add_now(values...);
+    changes_.apply(
+        "Accumulator::add", [this](const auto&... terms) { this->add_now(terms...); },
+        detail::Sum::term_of(values)...);
   }
 
   /// Reads a sum, which waits for the device that holds it.
   double operator[](std::size_t index) const {
     detail::require(index < N, "Accumulator: index ", index, " is past its ", N, " sums");
+    detail::ThreadMode::catch_up("it reads an Accumulator");
     return state_.sums[index].read();
   }
 
   /// Sets all sums to 0.
   void reset() {
-    changes_.apply([this] { state_ = {}; });
+    changes_.apply("Accumulator::reset", [this] { state_ = {}; });
   }
 
   /// Saves the sums, for `Runtime::track`. On another number of processes they resume to the same
@@ -61,7 +64,7 @@ class Accumulator {
     state_ = {std::move(sums)};
   }
 
-  detail::ChangesInReplays changes_;
+  detail::LateChanges changes_;
   struct Sums {
     std::array<detail::Sum, N> sums{};
     /// From `Runtime::sum` until the next `add`.

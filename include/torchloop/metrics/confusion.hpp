@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <torchloop/core/access.hpp>
 #include <torchloop/core/partial_sums.hpp>
-#include <torchloop/device/after_replay.hpp>
+#include <torchloop/core/thread_mode.hpp>
 #include <torchloop/metrics/functions.hpp>
 #include <torchloop/metrics/targets.hpp>
 
@@ -28,18 +28,21 @@ class ConfusionMatrix {
     const auto known = truth.clamp(0, classes - 1);
     const auto cells = known * classes + output.argmax(1).flatten();
     const auto counts_each = (known == truth).to(torch::kLong);
-    changes_.apply([this, cells,
-                    counted =
-                        counts_each + counts_each * detail::has_nan(output).flatten() * nan_mark] {
-      const auto counts = state_.counts.to(cells.device());
-      state_ = {
-          counts.flatten().index_add(0, cells, counted).clamp_min_(nan_mark << 14).view_as(counts)};
-    });
+    const auto add_counts = [this](const torch::Tensor& places, const torch::Tensor& counted) {
+      const auto counts = state_.counts.to(places.device());
+      state_ = {counts.flatten()
+                    .index_add(0, places, counted)
+                    .clamp_min_(nan_mark << 14)
+                    .view_as(counts)};
+    };
+    changes_.apply("ConfusionMatrix::add", add_counts, cells,
+                   counts_each + counts_each * detail::has_nan(output).flatten() * nan_mark);
   }
 
   /// On the CPU: a row for each true class, a column for each predicted one. After a score of NaN,
   /// this and the other readings are a failure.
   torch::Tensor counts() const {
+    detail::ThreadMode::catch_up("it reads a ConfusionMatrix");
     auto cells = detail::host_copy(state_.counts);
     detail::require((cells >= 0).all().item<bool>(),
                     "ConfusionMatrix: it was given scores that are NaN, which predict no class");
@@ -55,7 +58,7 @@ class ConfusionMatrix {
 
   /// Sets all counts to 0.
   void reset() {
-    changes_.apply([this] { state_ = {at::zeros_like(state_.counts)}; });
+    changes_.apply("ConfusionMatrix::reset", [this] { state_ = {at::zeros_like(state_.counts)}; });
   }
 
   /// Saves the counts, for `Runtime::track`.
@@ -83,7 +86,7 @@ class ConfusionMatrix {
     return (cells.diagonal() / (cells.sum(0) * predicted + cells.sum(1) * actual)).nan_to_num(0);
   }
 
-  detail::ChangesInReplays changes_;
+  detail::LateChanges changes_;
   struct Counts {
     torch::Tensor counts;
     /// From `Runtime::sum` until the next `add`.

@@ -20,4 +20,12 @@ struct Weight {
   bool summed = false;
 };
 
+inline Weight kept_by(LateAction& action, Weight weight) {
+  weight.count = kept_by(action, weight.count);
+  weight.fraction = action.keep(weight.fraction);
+  return weight;
+}
+
+inline Weight as_usual(Weight weight) { return weight.count = as_usual(weight.count), weight; }
+
 }}}  // namespace torchloop::v1::detail

@@ -91,17 +91,18 @@ namespace detail {
 
 /// Adds one to each parameter's step count, which lives on its device.
 inline Tensors advance_steps(const Bundle& bundle) {
+  // On a CPU, an operation for each count would take longer than a small model's whole update.
+  const bool by_hand = bundle.device.is_cpu() && ThreadMode::recording() == nullptr;
   Tensors steps;
   steps.reserve(bundle.states.size());
   for (auto* state : bundle.states) {
     auto& step = state->step;
     if (!step.defined()) step = at::zeros({}, at::device(bundle.device).dtype(torch::kFloat));
     if (step.device() != bundle.device) step = step.to(bundle.device);
-    // An operation for each count would take longer than a small model's whole update.
-    if (step.is_cpu()) *step.data_ptr<float>() += 1;
+    if (by_hand) *step.data_ptr<float>() += 1;
     steps.push_back(step);
   }
-  if (!bundle.device.is_cpu()) at::_foreach_add_(steps, 1);
+  if (!by_hand) at::_foreach_add_(steps, 1);
   if (bundle.skip) at::_foreach_sub_(steps, Tensors(steps.size(), *bundle.skip));
   return steps;
 }
@@ -118,58 +119,20 @@ std::unique_ptr<FusedOptions> checked_adam_options(const char* name, const Optio
 }
 
 template <class Options>
-inline constexpr bool decouples_decay = std::same_as<Options, AdamWOptions>;
-
-struct AdamMoments {
-  Tensors means, squares, peaks, steps;
-};
-
-template <class Options>
-void unfused_adam(const Bundle& bundle, const AdamMoments& moments, const Options& options,
-                  const torch::Tensor& lr) {
-  const auto [beta1, beta2] = options.betas;
-  auto gradients = bundle.gradients;
-  if (options.weight_decay != 0) {
-    if constexpr (decouples_decay<Options>)
-      at::_foreach_mul_(bundle.parameters, 1 - lr * options.weight_decay);
-    else gradients = at::_foreach_add(gradients, bundle.parameters, options.weight_decay);
-  }
-  at::_foreach_lerp_(moments.means, gradients, 1 - beta1);
-  at::_foreach_mul_(moments.squares, beta2);
-  at::_foreach_addcmul_(moments.squares, gradients, gradients, 1 - beta2);
-  if (options.amsgrad) at::_foreach_maximum_(moments.peaks, moments.squares);
-
-  // 1 - beta^step, on the device and without cancellation.
-  const auto steps = at::stack(moments.steps).to(lr.scalar_type());
-  const auto correction = [&](double beta) { return -at::expm1(steps * std::log(beta)); };
-  const auto roots = at::_foreach_sqrt(options.amsgrad ? moments.peaks : moments.squares);
-  at::_foreach_div_(roots, correction(beta2).sqrt().unbind());
-  at::_foreach_add_(roots, options.eps);
-  const auto changes = at::_foreach_div(moments.means, roots);
-  at::_foreach_mul_(changes, (lr / correction(beta1)).unbind());
-  at::_foreach_sub_(bundle.parameters, changes);
-}
-
-template <class Options>
 void adam(const Bundle& bundle, const FusedOptions& stored, const Number& lr) {
   const auto& options = dynamic_cast<const FusedOptionsOf<Options>&>(stored).values;
-  const AdamMoments moments{
-      bundle.moments(&FusedState::exp_avg), bundle.moments(&FusedState::exp_avg_sq),
-      options.amsgrad ? bundle.moments(&FusedState::max_exp_avg_sq) : Tensors(),
-      advance_steps(bundle)};
-  if (!bundle.fused) {
-    unfused_adam(bundle, moments, options, lr.to(bundle.device, wide_float(bundle.device)));
-    return;
-  }
   const auto kernel = [](const auto&... arguments) {
-    if constexpr (decouples_decay<Options>) at::_fused_adamw_(arguments...);
+    if constexpr (std::same_as<Options, AdamWOptions>) at::_fused_adamw_(arguments...);
     else at::_fused_adam_(arguments...);
   };
+  const auto means = bundle.moments(&FusedState::exp_avg),
+             squares = bundle.moments(&FusedState::exp_avg_sq),
+             peaks = options.amsgrad ? bundle.moments(&FusedState::max_exp_avg_sq) : Tensors();
   const auto call = [&](const auto& rate) {
-    kernel(bundle.parameters, bundle.gradients, moments.means, moments.squares, moments.peaks,
-           moments.steps, rate, std::get<0>(options.betas), std::get<1>(options.betas),
-           options.weight_decay, options.eps, options.amsgrad, /*maximize=*/false,
-           /*grad_scale=*/std::nullopt, bundle.skip);
+    kernel(bundle.parameters, bundle.gradients, means, squares, peaks, advance_steps(bundle), rate,
+           std::get<0>(options.betas), std::get<1>(options.betas), options.weight_decay,
+           options.eps, options.amsgrad, /*maximize=*/false, /*grad_scale=*/std::nullopt,
+           bundle.skip);
   };
   lr.on_host() ? call(lr.value()) : call(lr.tensor());
 }

@@ -110,7 +110,7 @@ class BackwardPass {
                                bool retain_graph) const {
     const TensorSet own(parameters);
     const auto is_own = [&](const torch::Tensor& tensor) { return own.contains(tensor); };
-    auto leaves = leaves_of(loss_), of_others = replica_.optimized();
+    auto leaves = leaves_of(loss_), of_others = replica_.optimizers.parameters();
     const TensorSet shown(leaves);
     std::erase_if(leaves, is_own);
     std::erase_if(of_others, is_own);

@@ -11,7 +11,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 struct Bundle {
   torch::Device device;
   torch::Dtype dtype;
-  bool fused;
+
   bool first_update;
   Tensors parameters{};
   Tensors gradients{};
@@ -36,30 +36,25 @@ inline Tensors Bundle::moments(torch::Tensor FusedState::* member) const {
   for (std::size_t i = 0; i < states.size(); ++i) {
     auto& moment = states[i]->*member;
     if (!moment.defined()) moment = at::zeros_like(parameters[i]);
-    if (fused || moment.device() != device) match_layout(moment, parameters[i]);
+    match_layout(moment, parameters[i]);
     list.push_back(moment);
   }
   return list;
 }
 
-/// For kernels that know no `skip`.
-inline void take_back_if_skipped(const Bundle& bundle, c10::function_ref<void()> update) {
-  const auto changing = [&] {
-    auto all = bundle.parameters;
-    for (const auto* state : bundle.states)
-      all.insert(all.end(), {state->exp_avg, state->exp_avg_sq, state->max_exp_avg_sq,
-                             state->momentum_buffer});
-    return all;
-  };
-  auto before = changing();
-  for (auto& tensor : before) tensor = tensor.defined() ? tensor.clone() : tensor;
-  update();
-  const auto after = changing();
-  const auto skipped = bundle.skip.value_or(torch::Tensor()) != 0;
-  for (std::size_t i = 0; i < after.size(); ++i) {
-    if (before[i].defined()) after[i].copy_(at::where(skipped, before[i], after[i]));
-    else if (after[i].defined()) after[i].masked_fill_(skipped, 0);
-  }
+inline void add_to(std::vector<Bundle>& bundles, torch::Tensor parameter, torch::Tensor gradient,
+                   FusedState& state) {
+  match_layout(gradient, parameter);
+  const bool first = !state.momentum_buffer.defined();
+  auto bundle = std::ranges::find_if(bundles, [&](const Bundle& other) {
+    return other.device == parameter.device() && other.dtype == parameter.scalar_type() &&
+           other.first_update == first;
+  });
+  if (bundle == bundles.end())
+    bundle = bundles.insert(bundle, {parameter.device(), parameter.scalar_type(), first});
+  bundle->parameters.push_back(std::move(parameter));
+  bundle->gradients.push_back(std::move(gradient));
+  bundle->states.push_back(&state);
 }
 
 }}}  // namespace torchloop::v1::detail

@@ -13,8 +13,6 @@ namespace torchloop { inline namespace v1 { namespace detail {
 struct Clipping {
   static constexpr double off = std::numeric_limits<double>::infinity();
 
-  bool active() const { return max_value != off || max_norm != off || measure; }
-
   /// Returns the norm before it was clipped, if it was needed or asked for. With `shards`, the
   /// gradients are this process's part of that group's.
   torch::Tensor apply(const Tensors& gradients, const Collectives* shards = nullptr) const {
@@ -23,7 +21,8 @@ struct Clipping {
       at::_foreach_clamp_max_(gradients, max_value);
     }
     if (max_norm == off && !measure) return {};
-    if (max_norm != off && !gradients.front().is_cpu()) return clip_any_norm(gradients, shards);
+    if (max_norm != off && (!gradients.front().is_cpu() || ThreadMode::recording() != nullptr))
+      return clip_any_norm(gradients, shards);
     auto norm = joint_norm(at::_foreach_norm(gradients), 2, shards);
     if (max_norm == off) return norm;
     if (!std::isfinite(norm.item<double>())) return clip_any_norm(gradients, shards);

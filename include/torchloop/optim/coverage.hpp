@@ -13,7 +13,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 class CoverageCheck {
  public:
   explicit CoverageCheck(const Replica& replica) : models_(replica.models.size()) {
-    for (const auto& [name, parameter] : replica.parameters()) {
+    for (const auto& [name, parameter] : replica.models.parameters()) {
       earlier_.add(parameter);
       keep_addresses_.emplace_back(parameter.getIntrusivePtr());
     }
@@ -51,7 +51,7 @@ class CoverageCheck {
   /// model.
   std::vector<std::string> left_out(const Replica& replica, const Tensors& parameters,
                                     const Tensors& unused, const torch::Tensor& loss) const {
-    const TensorSet own(parameters), optimized(replica.optimized()),
+    const TensorSet own(parameters), optimized(replica.optimizers.parameters()),
         in_models(parameters_in_models(replica)), in_loss(leaves_of(loss));
     const bool has_orphans = std::ranges::any_of(
         unused, [&](const torch::Tensor& parameter) { return !in_models.contains(parameter); });
@@ -74,10 +74,11 @@ class CoverageCheck {
   /// A parameter whose layer's member was assigned anew, which leaves the old layer registered.
   static std::string bypassed(const Replica& replica, const TensorSet& unused,
                               const torch::Tensor& loss) {
-    const TensorSet optimized(replica.optimized()), in_models(parameters_in_models(replica));
+    const TensorSet optimized(replica.optimizers.parameters()),
+        in_models(parameters_in_models(replica));
     for (const auto& leaf : layer_weights_of(loss)) {
       if (leaf.dim() < 2 || optimized.contains(leaf) || in_models.contains(leaf)) continue;
-      for (const auto& [name, parameter] : replica.parameters()) {
+      for (const auto& [name, parameter] : replica.models.parameters()) {
         if (unused.contains(parameter) && parameter.dim() == leaf.dim() &&
             parameter.sizes().slice(1) == leaf.sizes().slice(1))
           return name;

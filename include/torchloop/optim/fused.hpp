@@ -1,11 +1,10 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/optim/optimizer.h>
 
 #include <memory>
 #include <torchloop/core/definitions.hpp>
-#include <torchloop/core/number.hpp>
+#include <torchloop/optim/own_optimizer.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 {
@@ -13,15 +12,11 @@ namespace torchloop { inline namespace v1 {
 namespace detail {
 
 struct Bundle;
-class UpdateGraph;
-class Updater;
 
 /// A parameter group's options, as LibTorch's base class holds them.
 struct FusedOptions : torch::optim::OptimizerOptions {
   /// All options but the rate.
   virtual std::vector<double> fixed() const = 0;
-  /// Where a captured update reads the rate, since a number would be part of the recording.
-  torch::Tensor device_lr;
 };
 
 template <class Values>
@@ -47,9 +42,8 @@ inline FusedOptions& fused_options_of(torch::optim::OptimizerParamGroup& group) 
 
 /// The base of `SGD`, `Adam` and `AdamW`, and of no other class. It updates all parameters of one
 /// device and type with one kernel call.
-class FusedOptimizer : public torch::optim::Optimizer {
+class FusedOptimizer : public detail::OwnOptimizer {
  public:
-  torch::Tensor step(LossClosure closure = nullptr) override;
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
@@ -57,8 +51,6 @@ class FusedOptimizer : public torch::optim::Optimizer {
   friend class SGD;
   friend class Adam;
   friend class AdamW;
-  friend detail::UpdateGraph;
-  friend detail::Updater;
 
   FusedOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                  std::unique_ptr<detail::FusedOptions> options, const char* kernel);
@@ -66,14 +58,11 @@ class FusedOptimizer : public torch::optim::Optimizer {
   virtual void update(const detail::Bundle& bundle, const detail::FusedOptions& options,
                       const Number& lr) = 0;
 
-  /// With `recorded`, the rates are those that `publish_rates` last wrote. Where `skip`, a float on
-  /// the device, is 1, nothing changes.
-  void update_all(bool recorded, const torch::Tensor& skip = {});
-  /// Writes each group's rate to the device, where a recorded update reads it.
-  void publish_rates(torch::Device device);
-  /// Neither a fused kernel nor a replay tells autograd that an earlier graph is stale.
-  void mark_changed();
-  std::vector<detail::Bundle> bundles_of(torch::optim::OptimizerParamGroup& group);
+  void update_group(torch::optim::OptimizerParamGroup& group, const Number& rate,
+                    const torch::Tensor& skip) override;
+  bool takes_rate_as_tensor() const override { return true; }
+  void visit_tensors(const torch::optim::OptimizerParamState& state,
+                     c10::function_ref<void(const torch::Tensor&)> visit) const override;
 
   c10::OperatorHandle kernel_;
 };
@@ -94,77 +83,48 @@ namespace torchloop { inline namespace v1 {
 TORCHLOOP_INLINE FusedOptimizer::FusedOptimizer(
     const std::vector<torch::optim::OptimizerParamGroup>& groups,
     std::unique_ptr<detail::FusedOptions> options, const char* kernel)
-    : Optimizer(groups, std::move(options)), kernel_(detail::find_operation(kernel)) {}
+    : OwnOptimizer(groups, std::move(options)), kernel_(detail::find_operation(kernel)) {}
 
-TORCHLOOP_INLINE torch::Tensor FusedOptimizer::step(LossClosure closure) {
-  torch::Tensor loss;
-  if (closure) {
-    const torch::AutoGradMode with_gradients(true);
-    loss = closure();
-  }
-  update_all(/*recorded=*/false);
-  return loss;
-}
-
-TORCHLOOP_INLINE void FusedOptimizer::update_all(bool recorded, const torch::Tensor& skip) {
-  const torch::NoGradGuard no_gradients;
-  for (auto& group : param_groups_) {
-    auto& options = detail::fused_options_of(group);
-    for (auto& bundle : bundles_of(group)) {
-      const auto run = [&] {
-        update(bundle, options, recorded ? Number(options.device_lr) : Number(options.get_lr()));
-      };
-      if (skip.defined()) bundle.skip = skip.to(bundle.device);
-      if (skip.defined() && !bundle.fused) detail::take_back_if_skipped(bundle, run);
-      else run();
-    }
-  }
-  mark_changed();
-}
-
-TORCHLOOP_INLINE std::vector<detail::Bundle> FusedOptimizer::bundles_of(
-    torch::optim::OptimizerParamGroup& group) {
+TORCHLOOP_INLINE void FusedOptimizer::update_group(torch::optim::OptimizerParamGroup& group,
+                                                   const Number& rate, const torch::Tensor& skip) {
   std::vector<detail::Bundle> bundles;
+  std::vector<std::pair<torch::Tensor, torch::Tensor>> stand_ins;
   for (const auto& given : group.params()) {
     if (!given.grad().defined() || given.numel() == 0) continue;
     auto& slot = state_[given.unsafeGetTensorImpl()];
     if (!slot) slot = std::make_unique<detail::FusedState>();
-    auto* state = static_cast<detail::FusedState*>(slot.get());
     auto parameter = detail::as_real(given);
-    auto gradient = detail::as_real(detail::plain_gradient(given.grad()));
-    const bool fused =
-        parameter.is_non_overlapping_and_dense() && detail::has_kernel(kernel_, parameter.device());
-    if (fused) detail::match_layout(gradient, parameter);
-    const bool first = !state->momentum_buffer.defined();
-    auto bundle = std::ranges::find_if(bundles, [&](const detail::Bundle& other) {
-      return other.device == parameter.device() && other.dtype == parameter.scalar_type() &&
-             other.fused == fused && other.first_update == first;
-    });
-    if (bundle == bundles.end()) {
-      bundle = bundles.insert(bundle, {parameter.device(), parameter.scalar_type(), fused, first});
-    }
-    bundle->parameters.push_back(std::move(parameter));
-    bundle->gradients.push_back(std::move(gradient));
-    bundle->states.push_back(state);
+    // The kernel updates a copy of a weight that has gaps, or whose device lacks that kernel.
+    const auto device =
+        detail::has_kernel(kernel_, parameter.device()) ? parameter.device() : torch::kCPU;
+    if (!parameter.is_non_overlapping_and_dense() || device != parameter.device())
+      parameter = stand_ins
+                      .emplace_back(parameter,
+                                    at::empty_like(parameter, at::device(device)).copy_(parameter))
+                      .second;
+    detail::add_to(bundles, std::move(parameter),
+                   detail::as_real(detail::plain_gradient(given.grad())),
+                   static_cast<detail::FusedState&>(*slot));
+    given.unsafeGetTensorImpl()->bump_version();  // which a fused kernel does not
   }
-  return bundles;
+  for (auto& bundle : bundles) {
+    if (skip.defined()) bundle.skip = skip.to(bundle.device);
+    // An accelerator's kernel reads the rate as a float.
+    const auto type =
+        bundle.device.is_cpu() && !rate.on_host() ? rate.tensor().scalar_type() : torch::kFloat;
+    update(bundle, detail::fused_options_of(group),
+           rate.on_host() ? rate : rate.to(bundle.device, type));
+  }
+  for (const auto& [parameter, stand_in] : stand_ins) parameter.copy_(stand_in);
 }
 
-TORCHLOOP_INLINE void FusedOptimizer::publish_rates(torch::Device device) {
-  for (auto& group : param_groups_) {
-    auto& options = detail::fused_options_of(group);
-    if (!options.device_lr.defined() || options.device_lr.device() != device) {
-      options.device_lr = at::empty({}, at::device(device).dtype(torch::kFloat));
-    }
-    options.device_lr.fill_(options.get_lr());
-  }
-}
-
-TORCHLOOP_INLINE void FusedOptimizer::mark_changed() {
-  for (const auto& group : param_groups_) {
-    for (const auto& parameter : group.params()) {
-      if (parameter.grad().defined()) parameter.unsafeGetTensorImpl()->bump_version();
-    }
+TORCHLOOP_INLINE void FusedOptimizer::visit_tensors(
+    const torch::optim::OptimizerParamState& state,
+    c10::function_ref<void(const torch::Tensor&)> visit) const {
+  const auto& own = static_cast<const detail::FusedState&>(state);
+  for (const auto* tensor :
+       {&own.step, &own.exp_avg, &own.exp_avg_sq, &own.max_exp_avg_sq, &own.momentum_buffer}) {
+    if (tensor->defined()) visit(*tensor);
   }
 }
 

@@ -93,8 +93,8 @@ class WeightedGradients {
     pass.run(parameters_, at::ones_like(pass.loss()), retain_graph);
   }
 
-  /// Adds gradients that a captured step computed. They land at the same addresses in every
-  /// update, so that the update can be captured too. Where they are `lent`, and are the update's
+  /// Adds gradients that a compiled step computed. They land at the same addresses in every
+  /// update, so that the update can be compiled too. Where they are `lent`, and are the update's
   /// first, they serve as they are until `give_back`.
   void accept(const Tensors& gradients, const Weight& given, bool lent) {
     const bool first = reference_ == 0;
@@ -238,9 +238,11 @@ class WeightedGradients {
     return one_;
   }
 
-  const torch::Tensor& kept_like(std::size_t index) {
+  torch::Tensor kept_like(std::size_t index) {
     auto& kept = kept_[index];
     const auto& parameter = parameters_[index];
+    if (ThreadMode::recording() != nullptr)
+      return at::empty_like(parameter);  // which its plan places
     const bool fits = kept.defined() && kept.sizes() == parameter.sizes() &&
                       kept.device() == parameter.device() && kept.dtype() == parameter.dtype();
     if (!fits) kept = at::empty_like(parameter);

@@ -44,7 +44,7 @@ class GroupAverage {
   double factor() const { return gradients_.reference() * to_group_units(); }
 
   /// Sends all gradients off, and appends the numbers that the processes must sum up for `finish`.
-  void start(std::vector<double>& numbers) {
+  void start(std::vector<double>& numbers, bool is_from_plans) {
     prepare();
     reducer_->start(factor());
     const auto own = gradients_.total();
@@ -52,12 +52,16 @@ class GroupAverage {
     numbers.push_back(own.shortfall.defined() ? own.shortfall.item<double>() * to_group_units()
                                               : 0);
     numbers.push_back(own.summed ? 1 : 0);
+    numbers.push_back(is_from_plans ? 0 : 1);
     reducer_->append_flags(numbers);
   }
 
+  /// A compiled update rounds otherwise, so all processes must take it, or none.
+  static bool are_all_from_plans(std::span<const double> sums) { return sums[3] == 0; }
+
   /// The gradients that this process applies, or none where the group's weights are not above 0.
   Tensors finish(std::span<const double> sums) {
-    reducer_->finish(factor(), sums.subspan(3));
+    reducer_->finish(factor(), sums.subspan(4));
     const double weight = sums[0] - sums[1];
     if (!(weight > 0)) return {};
     return reducer_->hand_back(sums[2] > 0 ? 1 : 1 / weight);

@@ -27,10 +27,10 @@ inline std::vector<Updater*> expected_among(const Updaters& all) {
 
 /// Whether this optimizer's buckets may leave during its backward pass, as all before them have.
 inline bool is_next_to_send(const Updaters& all, const Updater& updater) {
-  if (!updater.group || updater.replica->synced_norms) return false;
+  if (!updater.sum.group || updater.replica->synced_norms) return false;
   const auto expected = expected_among(all);
   const auto next = std::ranges::find_if(
-      expected, [](const Updater* other) { return !other->group->reducer().started(); });
+      expected, [](const Updater* other) { return !other->sum.group->reducer().started(); });
   return next != expected.end() && *next == &updater;
 }
 
@@ -39,12 +39,15 @@ inline bool is_next_to_send(const Updaters& all, const Updater& updater) {
 class GroupUpdate {
  public:
   GroupUpdate(Replica& replica, Updaters all, const std::vector<Updater*>& expected)
-      : replica_(replica), all_(std::move(all)), buffers_(replica.buffers()), starts_(all_.size()) {
+      : replica_(replica),
+        all_(std::move(all)),
+        buffers_(replica.models.buffers()),
+        starts_(all_.size()) {
     for (const auto& updater : all_) {
       const auto is_earlier = [&](const auto& other) {
-        return other->pending() && other->first_pass < updater->first_pass;
+        return other->sum.pending() && other->sum.first_pass < updater->sum.first_pass;
       };
-      sums_.push_back(updater->pending()
+      sums_.push_back(updater->sum.pending()
                           ? static_cast<double>(1 + std::ranges::count_if(all_, is_earlier))
                           : 0);
     }
@@ -52,10 +55,10 @@ class GroupUpdate {
       starts_[static_cast<std::size_t>(
           std::ranges::find(all_, updater, &std::shared_ptr<Updater>::get) - all_.begin())] =
           sums_.size();
-      updater->start_update(sums_);
+      updater->sum.start_update(sums_);
     }
     buffers_start_ = sums_.size();
-    replica.buffer_watch.append_flags(buffers_, sums_);
+    replica.alignment.buffer_watch.append_flags(buffers_, sums_);
     sums_ = replica.collectives.all_reduce(std::move(sums_));
     if (!BufferWatch::have_one_layout(buffers_, from(buffers_start_), replica.collectives.size()))
       replica.require_same();
@@ -64,7 +67,8 @@ class GroupUpdate {
   /// Notes which optimizers took part, for `expected_among`.
   void note_turns() const {
     // L-BFGS sends gradients again in the middle of the update.
-    const bool can_expect = std::ranges::none_of(all_, &Updater::needs_closure);
+    const bool can_expect =
+        std::ranges::none_of(all_, [](const auto& updater) { return updater->sum.needs_closure; });
     for (std::size_t i = 0; i < all_.size(); ++i)
       all_[i]->turn = {can_expect && sums_[i] > 0 ? all_[i]->turn.streak + 1 : 0, sums_[i]};
   }
@@ -73,12 +77,12 @@ class GroupUpdate {
     // Those with a closure go first, while the other weights are as its first run saw them.
     for (const bool with_closure : {true, false}) {
       for (std::size_t i = 0; i < all_.size(); ++i) {
-        if (all_[i]->needs_closure != with_closure) continue;
+        if (all_[i]->sum.needs_closure != with_closure) continue;
         if (starts_[i] > 0) all_[i]->update(closure, from(starts_[i]));
         else if (sums_[i] > 0) all_[i]->update(closure);
       }
     }
-    replica_.buffer_watch.send(buffers_, from(buffers_start_), replica_.collectives);
+    replica_.alignment.buffer_watch.send(buffers_, from(buffers_start_), replica_.collectives);
   }
 
  private:
@@ -98,14 +102,14 @@ class GroupUpdate {
 /// send other optimizers' gradients, and all must have before this one's follow.
 inline void update_one(const std::shared_ptr<Updater>& updater, const Updaters& others_in_step,
                        Closure closure) {
-  if (!updater->group) return updater->update(closure);
+  if (!updater->sum.group) return updater->update(closure);
   try {
     std::vector<double> unused;
-    for (auto* other : expected_among(others_in_step)) other->start_update(unused);
+    for (auto* other : expected_among(others_in_step)) other->sum.start_update(unused);
     for (const auto& other : others_in_step) other->turn.streak = 0;
     GroupUpdate(*updater->replica, {updater}, {updater.get()}).run(closure);
   } catch (...) {
-    updater->discard();
+    updater->sum.discard();
     throw;
   }
 }

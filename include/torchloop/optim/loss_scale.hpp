@@ -16,7 +16,7 @@ class LossScale {
       : scale_(at::full({}, 65536, at::device(device).dtype(torch::kFloat))),
         good_updates_(at::zeros({}, at::device(device).dtype(torch::kInt))) {}
 
-  /// Changed in place only, since a captured step reads it.
+  /// Changed in place only, since a compiled step reads it.
   const torch::Tensor& scale() const { return scale_; }
 
   /// Divides by the scale. Returns 1 on the device if any gradient is not finite, otherwise 0.

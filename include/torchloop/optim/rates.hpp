@@ -12,7 +12,10 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Sets each group's learning rate to its base rate times the schedule and the scale.
 struct Rates {
   void apply(torch::optim::Optimizer& optimizer, std::int64_t updates) {
-    const double factor = factor_at(updates);
+    apply_factor(optimizer, factor_at(updates));
+  }
+
+  void apply_factor(torch::optim::Optimizer& optimizer, double factor) {
     require_not_negative("schedule", "the factor", factor);
     notice_changes(optimizer);
     for (std::size_t i = 0; i < base.size(); ++i) {

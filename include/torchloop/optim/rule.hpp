@@ -5,6 +5,7 @@
 #include <concepts>
 #include <memory>
 #include <torchloop/core/optimizer_state.hpp>
+#include <torchloop/core/scaling.hpp>
 #include <torchloop/core/state.hpp>
 #include <torchloop/optim/groups.hpp>
 #include <typeinfo>
@@ -12,22 +13,33 @@
 
 namespace torchloop { inline namespace v1 {
 
-/// An optimizer as a struct with a `double lr` and `update(weight, gradient, state, rate) const`,
-/// which changes one weight in place. It may have a `double weight_decay`, which groups can set,
-/// and `check(weight) const`, which sees each weight when the optimizer is made. With `static
-/// constexpr bool elementwise = true`, `shard_optimizers` may give it a flat part of a weight.
-template <class Rule>
-concept UpdateRule =
-    std::copyable<Rule> && requires(const Rule& rule, torch::Tensor& weight, State& state) {
-      { rule.lr } -> std::convertible_to<double>;
-      rule.update(weight, std::as_const(weight), state, 1.);
+namespace detail {
+
+template <class Rule, class Rate>
+concept TakesRateAs =
+    requires(const Rule& rule, torch::Tensor& weight, State& state, const Rate& rate) {
+      rule.update(weight, std::as_const(weight), state, rate);
     };
+
+}  // namespace detail
+
+/// An optimizer as a struct with a `double lr` and `update(weight, gradient, state, rate) const`,
+/// which changes one weight in place. Its `rate` is a double or, so that the update can be
+/// compiled, a tensor. It may have a `double weight_decay`, which groups can set, and
+/// `check(weight) const`, which sees each weight when the optimizer is made. With `static constexpr
+/// bool elementwise = true`, `shard_optimizers` may give it a flat part of a weight.
+template <class Rule>
+concept UpdateRule = std::copyable<Rule> && requires(const Rule& rule) {
+  { rule.lr } -> std::convertible_to<double>;
+} && (detail::TakesRateAs<Rule, double> || detail::TakesRateAs<Rule, torch::Tensor>);
 
 namespace detail {
 
 /// A group's copy of a rule.
 struct RuleOptions : torch::optim::OptimizerOptions {
-  virtual void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state) const = 0;
+  virtual void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state,
+                      const Number& lr) const = 0;
+  virtual bool takes_rate_as_tensor() const = 0;
   virtual const std::type_info& type() const = 0;
   virtual bool is_elementwise() const = 0;
   double get_lr() const override { return rate; }
@@ -42,9 +54,12 @@ struct RuleOptionsOf final : RuleOptions {
   std::unique_ptr<OptimizerOptions> clone() const override {
     return std::make_unique<RuleOptionsOf>(*this);
   }
-  void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state) const override {
-    rule.update(weight, gradient, state, rate);
+  void update(torch::Tensor& weight, const torch::Tensor& gradient, State& state,
+              const Number& lr) const override {
+    if constexpr (TakesRateAs<Rule, double>) rule.update(weight, gradient, state, lr.value());
+    else rule.update(weight, gradient, state, lr.to(weight.device(), arithmetic_type_of({weight})));
   }
+  bool takes_rate_as_tensor() const override { return !TakesRateAs<Rule, double>; }
   const std::type_info& type() const override { return typeid(Rule); }
   bool is_elementwise() const override {
     if constexpr (requires { rule.elementwise; }) return rule.elementwise;
@@ -55,33 +70,49 @@ struct RuleOptionsOf final : RuleOptions {
 };
 
 /// Applies a rule to each parameter that has a gradient, and keeps its state.
-class RuleOptimizer final : public torch::optim::Optimizer {
+class RuleOptimizer final : public OwnOptimizer {
  public:
-  using Optimizer::Optimizer;
+  using OwnOptimizer::OwnOptimizer;
 
   const std::type_info& rule_type() const {
     return dynamic_cast<const RuleOptions&>(defaults()).type();
   }
 
-  torch::Tensor step(LossClosure closure = nullptr) override {
-    auto loss = closure ? closure() : torch::Tensor();
-    const torch::NoGradGuard no_gradients;
-    for (const auto& group : param_groups_) {
-      for (const auto& parameter : group.params()) {
-        if (parameter.grad().defined())
-          update(dynamic_cast<const RuleOptions&>(group.options()), parameter);
-      }
+ private:
+  void update_group(torch::optim::OptimizerParamGroup& group, const Number& rate,
+                    const torch::Tensor& skip) override {
+    for (const auto& parameter : group.params()) {
+      if (!parameter.grad().defined()) continue;
+      auto& slot = state_[parameter.unsafeGetTensorImpl()];
+      if (!slot) slot = std::make_unique<RuleState>(parameter.scalar_type());
+      std::vector<std::pair<torch::Tensor, torch::Tensor>> before;
+      const auto keep = [&](const torch::Tensor& tensor) {
+        if (skip.defined() && tensor.device() == skip.device())
+          before.emplace_back(tensor, tensor.clone());
+      };
+      keep(parameter);
+      visit_tensors(*slot, keep);
+      update(dynamic_cast<const RuleOptions&>(group.options()), parameter,
+             static_cast<RuleState&>(*slot).values, rate);
+      for (const auto& [tensor, values] : before)
+        tensor.copy_(at::where(skip != 0, values, tensor));
     }
-    return loss;
   }
 
- private:
-  void update(const RuleOptions& rule, const torch::Tensor& parameter) {
-    auto& slot = state_[parameter.unsafeGetTensorImpl()];
-    if (!slot) slot = std::make_unique<RuleState>(parameter.scalar_type());
-    auto& state = static_cast<RuleState&>(*slot).values;
+  bool takes_rate_as_tensor() const override {
+    return static_cast<const RuleOptions&>(defaults()).takes_rate_as_tensor();
+  }
+
+  void visit_tensors(const torch::optim::OptimizerParamState& state,
+                     c10::function_ref<void(const torch::Tensor&)> visit) const override {
+    for (const auto& entry : static_cast<const RuleState&>(state).values.tensors())
+      visit(entry.second);
+  }
+
+  static void update(const RuleOptions& rule, const torch::Tensor& parameter, State& state,
+                     const Number& rate) {
     auto weight = parameter;
-    rule.update(weight, parameter.grad(), state);
+    rule.update(weight, parameter.grad(), state, rate);
     // `weight = weight - ...` changes only the handle.
     if (!weight.is_same(parameter)) parameter.copy_(weight);
     for (const auto& [name, tensor] : state.tensors()) {

@@ -43,41 +43,6 @@ class SGD final : public FusedOptimizer {
 
 namespace torchloop { inline namespace v1 {
 
-namespace detail {
-
-inline void unfused_sgd(const Bundle& bundle, const Tensors& buffers, const SGDOptions& options,
-                        const Number& lr) {
-  auto steps = bundle.gradients;
-  if (options.weight_decay != 0) {
-    steps = at::_foreach_add(steps, bundle.parameters, options.weight_decay);
-  }
-  if (!buffers.empty()) {
-    at::_foreach_mul_(buffers, options.momentum);
-    at::_foreach_add_(buffers, steps, bundle.first_update ? 1 : 1 - options.dampening);
-    steps = options.nesterov ? at::_foreach_add(steps, buffers, options.momentum) : buffers;
-  }
-  if (lr.on_host()) at::_foreach_add_(bundle.parameters, steps, -lr.value());
-  else at::_foreach_sub_(bundle.parameters, at::_foreach_mul(steps, lr.tensor()));
-}
-
-inline void sgd(const Bundle& bundle, const SGDOptions& options, const Number& lr) {
-  const auto buffers =
-      options.momentum == 0 ? Tensors() : bundle.moments(&FusedState::momentum_buffer);
-  if (!bundle.fused) {
-    unfused_sgd(bundle, buffers, options, lr);
-    return;
-  }
-  const auto call = [&](const auto& rate) {
-    at::_fused_sgd_(bundle.parameters, bundle.gradients, buffers, options.weight_decay,
-                    options.momentum, rate, options.dampening, options.nesterov,
-                    /*maximize=*/false, bundle.first_update && !buffers.empty(),
-                    /*grad_scale=*/std::nullopt, bundle.skip);
-  };
-  lr.on_host() ? call(lr.value()) : call(lr.tensor());
-}
-
-}  // namespace detail
-
 TORCHLOOP_INLINE SGD::SGD(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                           const Options& options)
     : FusedOptimizer(groups, std::make_unique<detail::FusedOptionsOf<Options>>(options),
@@ -90,9 +55,18 @@ TORCHLOOP_INLINE SGD::SGD(const std::vector<torch::optim::OptimizerParamGroup>& 
                   "SGD: nesterov needs a momentum and no dampening");
 }
 
-TORCHLOOP_INLINE void SGD::update(const detail::Bundle& bundle, const detail::FusedOptions& options,
+TORCHLOOP_INLINE void SGD::update(const detail::Bundle& bundle, const detail::FusedOptions& stored,
                                   const Number& lr) {
-  detail::sgd(bundle, dynamic_cast<const detail::FusedOptionsOf<Options>&>(options).values, lr);
+  const auto& options = dynamic_cast<const detail::FusedOptionsOf<Options>&>(stored).values;
+  const auto buffers = options.momentum == 0 ? detail::Tensors()
+                                             : bundle.moments(&detail::FusedState::momentum_buffer);
+  const auto call = [&](const auto& rate) {
+    at::_fused_sgd_(bundle.parameters, bundle.gradients, buffers, options.weight_decay,
+                    options.momentum, rate, options.dampening, options.nesterov,
+                    /*maximize=*/false, bundle.first_update && !buffers.empty(),
+                    /*grad_scale=*/std::nullopt, bundle.skip);
+  };
+  lr.on_host() ? call(lr.value()) : call(lr.tensor());
 }
 
 }}  // namespace torchloop::v1

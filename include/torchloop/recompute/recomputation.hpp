@@ -5,12 +5,10 @@
 #include <deque>
 #include <mutex>
 #include <torchloop/core/warnings.hpp>
-#include <torchloop/device/after_replay.hpp>
 #include <torchloop/device/precision.hpp>
-#include <torchloop/device/random.hpp>
-#include <torchloop/hooks/dropout_masks.hpp>
+#include <torchloop/hooks/draws.hpp>
 #include <torchloop/hooks/saved_tensors.hpp>
-#include <torchloop/hooks/side_effects.hpp>
+#include <torchloop/hooks/tensor_changes.hpp>
 #include <torchloop/recompute/freed_memory.hpp>
 #include <torchloop/recompute/result_samples.hpp>
 
@@ -61,9 +59,12 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   void run_first(const Tensors& inputs, const std::function<Tensors()>& work) {
-    // A replay repeats the operations, but would not set the generators back between the two runs.
-    const bool is_recorded = ChangesInReplays::recording != nullptr;
-    if (!is_recorded) random_ = random_state(device_);
+    if (!Interception::is_available()) {
+      warn_once("recompute: it keeps the activations, since another library has its dispatch key");
+      return static_cast<void>(work());
+    }
+    // A plan repeats the operations, but would not draw the same numbers in the second run.
+    const bool is_recorded = ThreadMode::recording() != nullptr;
     Running running{this, std::nullopt};
     const auto ended = c10::make_scope_exit([&] { current_ = running.outer; });
     current_ = &running;
@@ -73,15 +74,15 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       });
     });
     Tensors results;
-    const auto watched = [&] { effects_.watch([&] { results = work(); }); };
-    device_.is_cpu() && !is_recorded ? masks_.keep_from(watched) : watched();
+    const auto watched = [&] { changes_.watch([&] { results = work(); }); };
+    is_recorded ? watched() : draws_.watch(device_, watched);
     if (!is_recorded) samples_ = ResultSamples(results);
-    if (is_recorded && effects_.has_drawn()) {
+    if (is_recorded && changes_.has_drawn()) {
       warn_once(
           "recompute: in a compiled or captured step, a function that draws random numbers keeps "
           "its activations");
-    } else if (effects_.changed_a_graph() || std::ranges::any_of(inputs, [&](const auto& input) {
-                 return effects_.changed(input) && !input.is_leaf();
+    } else if (changes_.changed_a_graph() || std::ranges::any_of(inputs, [&](const auto& input) {
+                 return changes_.include(input) && !input.is_leaf();
                })) {
       warn_once(
           "recompute: a function that changes an activation from outside it in place, such as its "
@@ -89,7 +90,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     } else {
       let_go();
       for (const auto& input : inputs)
-        changed_inputs_.push_back(effects_.changed(input) ? input : torch::Tensor());
+        changed_inputs_.push_back(changes_.include(input) ? input : torch::Tensor());
     }
   }
 
@@ -213,15 +214,10 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       }
     }
     std::vector<Saved> found;
-    effects_.rewound([&] {
+    changes_.rewound([&] {
       Running running{this, 0};
-      const auto random = random_.tensors().empty() ? State() : random_state(device_);
-      const auto ended = c10::make_scope_exit([&] {
-        current_ = running.outer;
-        set_random_state(device_, random);
-      });
+      const auto ended = c10::make_scope_exit([&] { current_ = running.outer; });
       current_ = &running;
-      set_random_state(device_, random_);
       const torch::AutoGradMode with_gradients(true);
       const SavedTensorScope scope([&] {
         return std::make_unique<Hook>(nullptr,
@@ -229,7 +225,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       });
       const auto entered = scope_ ? scope_() : nullptr;
       Tensors results;
-      autocast_.run([&] { masks_.lend_to([&] { results = again_(inputs); }); });
+      autocast_.run([&] { draws_.repeat([&] { results = again_(inputs); }); });
       hand_over(found);
       require_same_run(samples_.match(results));
     });
@@ -244,7 +240,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
       const auto saved = saved_[i].place.lock();
       if (!saved || saved->values.defined()) continue;
       const auto& values = found[i].values;
-      if (effects_.changed(values)) {
+      if (changes_.include(values)) {
         *saved = {values.clone()};  // it is about to get its present values back
         saved->version = saved->values._version();
         continue;
@@ -260,14 +256,13 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   Work again_;
   torch::Device device_;
   std::deque<torch::autograd::SavedVariable> inputs_;
-  /// In their places, those that `effects_` rewinds, such as a buffer. Autograd would refuse them.
+  /// In their places, those that `changes_` rewinds, such as a buffer. Autograd would refuse them.
   Tensors changed_inputs_;
   AutocastSetting autocast_{device_};
   Scope scope_ = scope_in_force;
   ResultSamples samples_;
-  State random_;
-  DropoutMasks masks_;
-  SideEffects effects_;
+  Draws draws_;
+  TensorChanges changes_;
   std::vector<Expected> saved_;
   Tensors results_;
   /// What letting go has freed.

@@ -14,7 +14,13 @@ namespace torchloop { inline namespace v1 { namespace detail {
 inline void guard(AnyBatch& batch, bool lends) {
   batch.info.is_lent = lends;
   batch.visit([&](torch::Tensor& tensor) {
-    if (!lends || tensor.layout() != torch::kStrided || !tensor.is_non_overlapping_and_dense())
+    // A plan marks the results that it fills again in this way. The batch must let go of such a
+    // one.
+    const auto is_refilled = [&] {
+      return !tensor.storage().resizable() && tensor.storage().allocator() != nullptr;
+    };
+    if (!lends || tensor.layout() != torch::kStrided || !tensor.is_non_overlapping_and_dense() ||
+        is_refilled())
       make_private(tensor);
   });
 }

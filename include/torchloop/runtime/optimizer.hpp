@@ -100,18 +100,15 @@ TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
   auto& replica = *state_->replica;
   const auto runtime = runtime_.lock();
   auto step = runtime ? runtime->running_step : std::nullopt;
-  detail::require(
-      !step || !step->is_compiled,
-      "backward: a compiled step must call step.minimize(opt, loss), and not opt.backward(loss)");
   if (!replica.collectives.several()) step.reset();
   const auto weight = !step               ? replica.shares.weight(options.weight)
                       : step->samples > 0 ? options.weight.value_or(step->samples)
                                           : 0;
-  state_->backward(loss, weight, options.retain_graph, /*overlap=*/false);
+  state_->sum.backward(loss, weight, options.retain_graph, /*overlap=*/false);
 }
 
 TORCHLOOP_INLINE void Optimizer::step() const {
-  detail::require(!state_->needs_closure, "step: optimizer \"", state_->name,
+  detail::require(!state_->sum.needs_closure, "step: optimizer \"", state_->name,
                   "\" computes the loss several times in one update. Call opt.step(closure), or "
                   "leave the update to a Trainer");
   step([] {});
@@ -120,7 +117,7 @@ TORCHLOOP_INLINE void Optimizer::step() const {
 TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) const {
   const auto runtime = runtime_.lock();
   const auto step = runtime ? runtime->running_step : std::nullopt;
-  detail::require(state_->replica->closure_of == nullptr,
+  detail::require(state_->replica->optimizers.closure_of == nullptr,
                   "step: a closure or a step that L-BFGS repeats cannot take an update");
   if (step)
     detail::require(step->bars_updates.empty(),
@@ -134,56 +131,75 @@ TORCHLOOP_INLINE void Optimizer::step(const std::function<void()>& closure) cons
   try {
     closure();
   } catch (...) {
-    state_->discard();
+    state_->sum.discard();
     throw;
   }
-  detail::require(state_->pending() || (step && step->samples == 0), "step: optimizer \"",
+  auto* const mode = detail::ThreadMode::recording();
+  std::optional<detail::ThreadMode::Pause> apart;
+  if (mode != nullptr && !state_->join(*mode)) apart.emplace();
+  detail::require(state_->sum.pending() || (step && step->samples == 0), "step: optimizer \"",
                   state_->name,
                   "\" has had no backward since its last step; call opt.backward(loss), not "
                   "loss.backward()");
-  if (runtime && !step) runtime->note_own_update();
+  if (runtime && !step && mode == nullptr) runtime->note_own_update();
   detail::update_one(state_, step ? runtime->optimizers : detail::Updaters(), closure);
 }
 
 TORCHLOOP_INLINE void Optimizer::schedule(Schedule schedule, const ScheduleOptions& options) const {
+  detail::ThreadMode::catch_up("it calls Optimizer::schedule");
   detail::require(options.origin.value_or(0) >= 0, "schedule: origin must not be negative, got ",
                   options.origin.value_or(0));
-  const bool is_set_again = std::exchange(state_->rates.keeps_origin, false);
-  state_->rates.origin =
-      options.origin.value_or(is_set_again ? state_->rates.origin : state_->updates);
-  state_->rates.schedule = std::move(schedule);
-  state_->rates.schedule_is_from_run = state_->replica->fits_training > 0;
-  state_->rates.schedule_is_lost = false;
+  const bool is_set_again = std::exchange(state_->descent.rates.keeps_origin, false);
+  state_->descent.rates.origin = options.origin.value_or(is_set_again ? state_->descent.rates.origin
+                                                                      : state_->descent.updates);
+  state_->descent.rates.schedule = std::move(schedule);
+  state_->descent.rates.schedule_is_from_run = state_->replica->fits_training > 0;
+  state_->descent.rates.schedule_is_lost = false;
 }
 
 TORCHLOOP_INLINE void Optimizer::scale_lr(double factor) const {
+  detail::ThreadMode::catch_up("it calls Optimizer::scale_lr");
   detail::require_not_negative("scale_lr", "the factor", factor);
-  state_->rates.scale *= factor;
+  state_->descent.rates.scale *= factor;
 }
 
 TORCHLOOP_INLINE double Optimizer::lr(std::size_t group) const {
-  state_->rates.apply(**this, state_->updates);
-  detail::require(group < state_->rates.applied.size(), "lr: there is no group ", group);
-  return state_->rates.applied[group];
+  detail::ThreadMode::catch_up("it calls Optimizer::lr");
+  state_->descent.rates.apply(**this, state_->descent.updates);
+  detail::require(group < state_->descent.rates.applied.size(), "lr: there is no group ", group);
+  return state_->descent.rates.applied[group];
 }
 
-TORCHLOOP_INLINE std::int64_t Optimizer::updates() const { return state_->updates; }
+TORCHLOOP_INLINE std::int64_t Optimizer::updates() const {
+  detail::ThreadMode::catch_up("it calls Optimizer::updates");
+  return state_->descent.updates;
+}
 
 TORCHLOOP_INLINE void Optimizer::clip_norm(double limit) const {
+  detail::ThreadMode::catch_up("it calls Optimizer::clip_norm");
   detail::require_positive("clip_norm", "the limit", limit);
-  state_->clipping.max_norm = limit;
+  state_->descent.clipping.max_norm = limit;
 }
 
-TORCHLOOP_INLINE Number Optimizer::skipped_updates() const { return state_->skipped.total(); }
+TORCHLOOP_INLINE Number Optimizer::skipped_updates() const {
+  detail::ThreadMode::catch_up("it calls Optimizer::skipped_updates");
+  return state_->descent.skipped.total();
+}
 
 TORCHLOOP_INLINE void Optimizer::clip_value(double limit) const {
+  detail::ThreadMode::catch_up("it calls Optimizer::clip_value");
   detail::require_positive("clip_value", "the limit", limit);
-  state_->clipping.max_value = limit;
+  state_->descent.clipping.max_value = limit;
 }
 
-TORCHLOOP_INLINE void Optimizer::measure_gradient_norm() const { state_->clipping.measure = true; }
+TORCHLOOP_INLINE void Optimizer::measure_gradient_norm() const {
+  state_->descent.clipping.measure = true;
+}
 
-TORCHLOOP_INLINE torch::Tensor Optimizer::gradient_norm() const { return state_->gradient_norm; }
+TORCHLOOP_INLINE torch::Tensor Optimizer::gradient_norm() const {
+  detail::ThreadMode::catch_up("it calls Optimizer::gradient_norm");
+  return state_->descent.gradient_norm;
+}
 
 TORCHLOOP_INLINE torch::optim::Optimizer* Optimizer::operator->() const {
   return state_->optimizer.get();

@@ -49,10 +49,10 @@ TORCHLOOP_INLINE detail::ModelState Runtime::add_model(const std::string& name,
   }
   auto& replica = *state_->replica;
   replica.models.emplace_back(name, module);
-  replica.aligned = false;
+  replica.alignment.aligned = false;
   if (!options.save_frozen) {
-    replica.omitting.insert(name);
-    replica.awaiting_originals.insert(name);
+    replica.frozen.omitting.insert(name);
+    replica.frozen.awaiting_originals.insert(name);
   }
   detail::ModelState state{device(), precision(), options};
   if (options.sync_batch_norm && size() > 1) {
@@ -95,7 +95,7 @@ TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Runtime::weights() const {
 }
 
 TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Runtime::parameters() const {
-  const auto all = state_->replica->parameters();
+  const auto all = state_->replica->models.parameters();
   return {all.begin(), all.end()};
 }
 
@@ -108,7 +108,7 @@ TORCHLOOP_INLINE State Runtime::snapshot_weights() const {
 }
 
 TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Runtime::unchanged_weights() const {
-  return state_->replica->originals.shared();
+  return state_->replica->frozen.originals.shared();
 }
 
 TORCHLOOP_INLINE State detail::snapshot_sharing_unchanged(const Runtime& runtime) {

@@ -30,8 +30,6 @@ struct RunningStep {
   std::int64_t samples = 0;
   /// What keeps the step from taking an update by itself, or nothing.
   std::string_view bars_updates{};
-  /// Whether only `Step::minimize` reaches the optimizers, as the step is not run each time.
-  bool is_compiled = false;
   /// Whether `micro_batch` has given it only a part of the batch.
   bool has_slice = false;
   /// What the step leaves to be done once it has returned, and so outside any recording of it.
@@ -65,11 +63,11 @@ struct RuntimeState {
       for (const auto& group : other->optimizer->param_groups()) {
         for (const auto& parameter : group.params()) {
           if (!own.contains(parameter.unsafeGetTensorImpl())) continue;
-          other->shares_parameters = added->shares_parameters = true;
+          other->sum.shares_parameters = added->sum.shares_parameters = true;
         }
       }
     }
-    replica->optimizers.push_back(added->optimizer);
+    replica->optimizers.all.push_back(added->optimizer);
     return optimizers.emplace_back(std::move(added));
   }
 
@@ -97,7 +95,7 @@ struct RuntimeState {
 
   UpdateCounts update_counts() const {
     UpdateCounts counts;
-    for (const auto& optimizer : optimizers) counts.push_back(optimizer->updates);
+    for (const auto& optimizer : optimizers) counts.push_back(optimizer->descent.updates);
     return counts;
   }
 
@@ -105,12 +103,13 @@ struct RuntimeState {
   std::int64_t updates_since(const UpdateCounts& before) const {
     std::int64_t most = 0;
     for (std::size_t i = 0; i < optimizers.size(); ++i)
-      most = std::max(most, optimizers[i]->updates - (i < before.size() ? before[i] : 0));
+      most = std::max(most, optimizers[i]->descent.updates - (i < before.size() ? before[i] : 0));
     return most;
   }
 
   bool any_needs_closure() const {
-    return std::ranges::any_of(optimizers, &Updater::needs_closure);
+    return std::ranges::any_of(optimizers,
+                               [](const auto& updater) { return updater->sum.needs_closure; });
   }
 
   /// Updates each optimizer that has gradients on any process. `closure` computes them again.
@@ -123,7 +122,7 @@ struct RuntimeState {
     // Those with a closure go first, while the other weights are as its first run saw them.
     for (const bool with_closure : {true, false}) {
       for (const auto& optimizer : optimizers) {
-        if (optimizer->pending() && optimizer->needs_closure == with_closure)
+        if (optimizer->sum.pending() && optimizer->sum.needs_closure == with_closure)
           optimizer->update(closure);
       }
     }
@@ -137,11 +136,20 @@ struct RuntimeState {
     if (!changes.watching()) changes.start_watching();
   }
 
+  /// Before a compiled step reuses the memory of the gradients that it has lent.
+  void give_back_gradients() const {
+    for (const auto& updater : optimizers) updater->sum.give_back_gradients();
+  }
+
   /// Before a result leaves the run, in a checkpoint or at the end of a fit. All processes call it.
   void check_steps() const {
     collectives().on_all([&] {
-      for (const auto& entry : step_checks) {
-        if (const auto check = entry.lock()) (*check)();
+      give_back_gradients();
+      for (const auto& entry : compiled_steps) {
+        if (const auto compiler = entry.lock()) compiler->check();
+      }
+      for (const auto& updater : optimizers) {
+        if (updater->descent.compiler) updater->descent.compiler->check();
       }
     });
   }
@@ -184,7 +192,7 @@ struct RuntimeState {
   void require_finite_statistics() const {
     bool has_skipped = false;
     for (const auto& updater : optimizers)
-      has_skipped = updater->skipped.take_news() || has_skipped;
+      has_skipped = updater->descent.skipped.take_news() || has_skipped;
     if (!has_skipped) return;
     for (const auto& [name, tensor] : replica->weights()) {
       require(!(name.ends_with("running_mean") || name.ends_with("running_var")) ||
@@ -196,7 +204,7 @@ struct RuntimeState {
   }
 
   void discard_pending() const {
-    for (const auto& optimizer : optimizers) optimizer->discard();
+    for (const auto& optimizer : optimizers) optimizer->sum.discard();
   }
 
   std::shared_ptr<Replica> replica;
@@ -221,8 +229,7 @@ struct RuntimeState {
   /// meet.
   std::string refusal{};
   Feeds feeds{};
-  /// Those of compiled steps, which throw where the run has gone wrong.
-  std::vector<std::weak_ptr<std::function<void()>>> step_checks{};
+  std::vector<std::weak_ptr<Compiler>> compiled_steps{};
   CheckpointWriter writer{replica->collectives};
 };
 

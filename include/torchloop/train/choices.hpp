@@ -33,7 +33,7 @@ inline Choices choices_of(const TrainerState& trainer, const FitJournal& journal
   });
   for (const auto& updater : optimizers) {
     const auto path = "optimizer/" + updater->name + '/';
-    choices[path + "scale_lr"] = exactly(updater->rates.scale);
+    choices[path + "scale_lr"] = exactly(updater->descent.rates.scale);
     for (auto& group : updater->optimizer->param_groups())
       choices[path + "options"] += exactly(c10::ArrayRef(fixed_options_of(group.options())));
   }
@@ -45,11 +45,11 @@ inline Choices choices_of(const TrainerState& trainer, const FitJournal& journal
 /// A line for each. A schedule is a function, so its factors at two past updates stand for it.
 inline std::string as_text(Choices choices, const TrainerState& trainer) {
   for (const auto& updater : trainer.runtime_state().optimizers) {
-    const auto& rates = updater->rates;
-    if (rates.schedule_is_from_run || updater->updates <= rates.origin) continue;
+    const auto& rates = updater->descent.rates;
+    if (rates.schedule_is_from_run || updater->descent.updates <= rates.origin) continue;
     choices["optimizer/" + updater->name + "/schedule"] =
         text_of(rates.factor_at(rates.origin), " and later ",
-                rates.factor_at((rates.origin + updater->updates) / 2));
+                rates.factor_at((rates.origin + updater->descent.updates) / 2));
   }
   std::string text;
   for (const auto& [name, value] : choices)
@@ -67,11 +67,11 @@ inline void require_same_choices(const TrainerState& trainer) {
     return choices;
   };
   trainer.collectives().on_rank_zero([&] {
-    const auto saved = parsed(fit.restored_choices);
-    for (const auto& [name, value] : parsed(as_text(fit.journal->choices, trainer))) {
+    const auto saved = parsed(fit.past.restored_choices);
+    for (const auto& [name, value] : parsed(as_text(fit.past.journal->choices, trainer))) {
       const auto before = saved.find(name);
       if (before == saved.end() || before->second == value) continue;
-      fail("Checkpointing: the run in ", fit.journal->path.string(),
+      fail("Checkpointing: the run in ", fit.past.journal->path.string(),
            " is finished, so nothing would train, but ", name, " was ", before->second,
            " and is now ", value,
            ". Give each trial a folder of its own, or raise the limit to train on");

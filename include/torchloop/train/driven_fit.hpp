@@ -46,7 +46,7 @@ class DrivenFit final : private BatchStream {
     has_asked_ = true;
     after_last_step_.reset();
     // An interruption waits for the update that is under way.
-    if (trainer_.fit.interrupted && fit_.has_started() && trainer_.fit.accumulated > 0)
+    if (trainer_.fit.interrupted && fit_.has_started() && trainer_.fit.updates.accumulated > 0)
       return false;
     if (!can_save() || has_last_save_) return fit_.finished();
     if (fit_.finished()) has_last_save_ = trainer_.fit.requests.save = true;
@@ -66,7 +66,7 @@ class DrivenFit final : private BatchStream {
   };
 
   bool can_save() const {
-    return fit_.has_started() && fit_.trains() && trainer_.fit.accumulated == 0;
+    return fit_.has_started() && fit_.trains() && trainer_.fit.updates.accumulated == 0;
   }
 
   std::vector<std::int64_t> places_of_loaders() const {
@@ -79,7 +79,7 @@ class DrivenFit final : private BatchStream {
   void make_save() {
     const auto now = places_of_loaders();
     const auto then = std::exchange(places_, {});
-    for (std::size_t i = 0; i < then.size() && trainer_.fit.journal != nullptr; ++i) {
+    for (std::size_t i = 0; i < then.size() && trainer_.fit.past.journal != nullptr; ++i) {
       require(now[i] == 0 || now[i] == then[i], "finished: the tracked loader \"",
               trainer_.runtime_state().tracked[i].name,
               "\" has handed out a batch that no step has had, and a resumed run would skip it. ",

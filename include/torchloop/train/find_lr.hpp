@@ -56,10 +56,12 @@ namespace torchloop { inline namespace v1 { namespace detail {
 inline LrRange sweep_rates(TrainerState& trainer, Updater& updater, BatchStream& data,
                            const FindLrOptions& options) {
   LrRange range;
-  const double base = updater.rates.base.front();
+  const double base = updater.descent.rates.base.front();
   require_positive("find_lr", "the optimizer's own lr", base);
-  updater.rates.scale = 1;
-  updater.rates.schedule = [&range, base](std::int64_t) { return range.rates.back() / base; };
+  updater.descent.rates.scale = 1;
+  updater.descent.rates.schedule = [&range, base](std::int64_t) {
+    return range.rates.back() / base;
+  };
   constexpr double smoothing = 0.8;
   double average = 0;
   double lowest = INFINITY;
@@ -98,16 +100,16 @@ TORCHLOOP_INLINE LrRange find_lr(TrainerState& trainer, Updater& updater, BatchS
   require(options.updates >= 2, "find_lr: updates must be at least 2, got ", options.updates);
   auto& runtime = trainer.runtime_state();
   const auto before = host_copy(snapshot_of(runtime));
-  const auto rates = updater.rates;
+  const auto rates = updater.descent.rates;
   const auto feed = data.feed();
   const auto feed_before = feed ? host_copy(feed->saved()) : State();
   const auto restore = [&] {
     if (feed) feed->load(feed_before);
-    updater.rates.schedule = rates.schedule;
+    updater.descent.rates.schedule = rates.schedule;
     restore_runtime(runtime, before, Take::everything);
-    updater.rates.origin = rates.origin;
-    updater.rates.keeps_origin = rates.keeps_origin;
-    updater.rates.apply(*updater.optimizer, updater.updates);
+    updater.descent.rates.origin = rates.origin;
+    updater.descent.rates.keeps_origin = rates.keeps_origin;
+    updater.descent.rates.apply(*updater.optimizer, updater.descent.updates);
   };
   LrRange range;
   try {

@@ -86,33 +86,34 @@ class Fit {
     fit_.setting_up = true;
     trainer_->notify(&Callback::on_setup);
     fit_.setting_up = false;
-    fit_.requests.stop = fit_.replayed.value_or(fit_.requests.stop);
-    if (!fit_.replayed) require_something_to_train(*trainer_);
-    if (fit_.continued) fit_.has_a_rate = true;
+    fit_.requests.stop = fit_.past.replayed.value_or(fit_.requests.stop);
+    if (!fit_.past.replayed) require_something_to_train(*trainer_);
+    if (fit_.past.continued) fit_.has_a_rate = true;
     compare_watched_data();
     // A step may have taken this very fit past its limit, and it is then still to be ended.
-    const bool has_overshot =
-        fit_.goes_on || (fit_.continued && fit_.restored && (fit_.options.updates || is_driven));
-    if ((is_past_limit(*trainer_) && !has_overshot) || (fit_.replayed && fit_.journal->passed_over))
+    const bool has_overshot = fit_.goes_on || (fit_.past.continued && fit_.past.restored &&
+                                               (fit_.options.updates || is_driven));
+    if ((is_past_limit(*trainer_) && !has_overshot) ||
+        (fit_.past.replayed && fit_.past.journal->passed_over))
       return check_choices();
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
     const bool same_data = compare_training_data();
-    if (fit_.restored || fit_.is_unfinished) keep_origins(true);
-    if (fit_.journal != nullptr) trainer_->runtime_state().changes.note_fit_start();
+    if (fit_.past.restored || fit_.is_unfinished) keep_origins(true);
+    if (fit_.past.journal != nullptr) trainer_->runtime_state().changes.note_fit_start();
     trainer_->notify(&Callback::on_fit_begin);
     start_training();
     act_on_requests(*trainer_);
     if (trainer_->finished() && !fit_.interrupted) check_choices();
     if (same_data && trainer_->counters.epoch_is_complete && !trainer_->stopped() &&
-        !fit_.replayed) {
+        !fit_.past.replayed) {
       trainer_->discount_epoch_of_earlier_fit();
       loop_.end_epoch();
     }
   }
 
   /// Whether it takes batches, also past its limit.
-  bool trains() const { return stage_ != Stage::held_back && !fit_.replayed; }
+  bool trains() const { return stage_ != Stage::held_back && !fit_.past.replayed; }
   bool has_started() const { return stage_ == Stage::training; }
   bool finished() const { return stage_ != Stage::training || trainer_->finished(); }
 
@@ -143,7 +144,7 @@ class Fit {
     trainer_->runtime.wait_for_saves();  // of those hooks
     record_late_means(*trainer_, /*provisional=*/true);
     record_any_given_values(*trainer_);
-    fit_.recorded_means.reset();
+    fit_.late.recorded_means.reset();
     // It is too late to stop, but not to keep later fits from starting.
     fit_.requests.stop = stopped_by;
     agree_on_requests(*trainer_);
@@ -176,19 +177,20 @@ class Fit {
   /// A callback that sets its schedule in `on_fit_begin` does so again when a fit resumes.
   void keep_origins(bool keeps) const {
     for (const auto& updater : trainer_->runtime_state().optimizers)
-      updater->rates.keeps_origin = keeps;
+      updater->descent.rates.keeps_origin = keeps;
   }
 
   void start_training() {
     // Again, since `on_fit_begin` may have set things as they were when the fit first began.
     auto& changes = trainer_->runtime_state().changes;
-    const auto lost = changes.load(fit_.restored_changes);
+    const auto lost = changes.load(fit_.past.restored_changes);
     require(lost.empty(), "checkpoint: the run changed ", lost,
             " while it trained, and that cannot be restored. "
             "Give an optimizer all its parameters before fit, and freeze those that are to wait");
     changes.start_watching();
-    for (const auto& updater : trainer_->runtime_state().optimizers) updater->coverage.look_again();
-    fit_.updates = fit_.earlier_updates = trainer_->counters.updates;
+    for (const auto& updater : trainer_->runtime_state().optimizers)
+      updater->sum.coverage.look_again();
+    fit_.updates.latest = fit_.updates.earlier = trainer_->counters.updates;
     if (fit_.options.log_every_updates == 0) trainer_->counters.recent = {};
     keep_origins(false);
     fit_.is_unfinished = true;
@@ -201,7 +203,7 @@ class Fit {
     stage_ = Stage::ended;
     trainer_->timer.stop();
     trainer_->fitting = fit_.setting_up = fit_.defers_saves = false;
-    if (fit_.restored) keep_origins(false);
+    if (fit_.past.restored) keep_origins(false);
   }
 
   void abort() {
@@ -220,13 +222,13 @@ class Fit {
   }
 
   void check_choices() const {
-    if (fit_.restored && !fit_.replayed) require_same_choices(*trainer_);
+    if (fit_.past.restored && !fit_.past.replayed) require_same_choices(*trainer_);
   }
 
   /// Gives the history the means of an epoch that has not ended, and a validation of the last
   /// weights.
   void record_provisionally() {
-    fit_.provisional = true;
+    fit_.late.provisional = true;
     const auto updates = trainer_->counters.updates;
     const bool validated =
         fit_.valid.empty() || std::ranges::any_of(trainer_->records(), [&](const Record& record) {
@@ -255,8 +257,8 @@ class Fit {
     fit_.is_unfinished = trainer_->counts_are_loaded = false;
     trainer_->has_ended_a_fit = true;
     const auto stopped_by = std::exchange(fit_.requests.stop, {});
-    if (fit_.journal == nullptr) return;
-    auto& journal = *fit_.journal;
+    if (fit_.past.journal == nullptr) return;
+    auto& journal = *fit_.past.journal;
     const auto& records = trainer_->records();
     const auto first = std::min(std::exchange(journal.first_record, std::nullopt).value_or(0),
                                 std::ssize(records));
@@ -267,7 +269,7 @@ class Fit {
     journal.last_data = identity_now();
     for (const auto& choice : choices_in_call(*trainer_))
       journal.earlier_calls = crc32c(choice.second, journal.earlier_calls);
-    if (fit_.replayed) return;
+    if (fit_.past.replayed) return;
     if (trainer_->collectives().rank() == 0)
       phases.between_fits[journal.path] = BetweenFits::begin(journal.path);
     if (!stopped_by.empty()) phases.stopped_last = &journal;
@@ -276,9 +278,9 @@ class Fit {
   }
 
   void compare_watched_data() {
-    if (fit_.goes_on && !fit_.restored) return;
+    if (fit_.goes_on && !fit_.past.restored) return;
     const auto& group = trainer_->collectives();
-    const bool resumes = fit_.restored || !trainer_->has_ended_a_fit;
+    const bool resumes = fit_.past.restored || !trainer_->has_ended_a_fit;
     auto& watched = trainer_->watched_data;
     // Training may have changed its own data, as it does a stream's.
     const auto training = fit_.data.is_live ? DataIdentity() : fit_.data;
@@ -293,7 +295,7 @@ class Fit {
   /// A position inside an epoch of other data means nothing in this fit's, which then starts with a
   /// whole epoch. Returns whether the position is one in this fit's data.
   bool compare_training_data() {
-    if (trainer_->counters.position.batches > 0 && !(fit_.restored && fit_.continued) &&
+    if (trainer_->counters.position.batches > 0 && !(fit_.past.restored && fit_.past.continued) &&
         trainer_->collectives().any(fit_.data.differs_from(trainer_->training_data))) {
       if (trainer_->finished()) return false;
       loop_.start_epoch_afresh();

@@ -17,7 +17,7 @@ inline std::string describe_call(const TrainerState& trainer, const FitOptions& 
               options.accumulate, ' ', options.micro_batch, ' ', options.validate_every_updates,
               ' ', options.validation_batches, ' ', validates, ' ',
               trainer.runtime_state().optimizers.size(), ' ');
-  for (const auto& parameter : trainer.replica().parameters()) {
+  for (const auto& parameter : trainer.replica().models.parameters()) {
     text += parameter.second.requires_grad() ? '1' : '0';
   }
   return text;

@@ -50,7 +50,7 @@ inline void require_something_to_train(const TrainerState& trainer) {
   const auto& call = fit.call;
   const bool asks_for_nothing =
       call.epochs == 0 || call.updates == 0 || call.more_epochs == 0 || call.more_updates == 0;
-  if (asks_for_nothing || fit.goes_on || fit.continued || trainer.resumed_without_fits) return;
+  if (asks_for_nothing || fit.goes_on || fit.past.continued || trainer.resumed_without_fits) return;
   if (trainer.counts_are_loaded && !is_past_limit(trainer) &&
       !trainer.collectives().any(fit.data.differs_from(trainer.training_data)))
     return;
@@ -60,14 +60,15 @@ inline void require_something_to_train(const TrainerState& trainer) {
        " and the trainer has done ", by_epochs ? counters.position.epoch : counters.updates, ". .",
        unit,
        " is a total, which counts earlier fits and a loaded checkpoint. To train on, give .more_",
-       unit, fit.restored ? "; for a new run, use a new folder" : "");
+       unit, fit.past.restored ? "; for a new run, use a new folder" : "");
 }
 
 /// Fails if the schedules of all these optimizers have run out. One that a callback sets may be set
 /// anew.
 inline void require_a_rate(const Updaters& training) {
   const auto has_run_out = [](const auto& updater) {
-    return !updater->rates.schedule_is_from_run && updater->rates.has_run_out(updater->updates);
+    return !updater->descent.rates.schedule_is_from_run &&
+           updater->descent.rates.has_run_out(updater->descent.updates);
   };
   if (training.empty() || !std::ranges::all_of(training, has_run_out)) return;
   fail("fit: every update would have the rate 0, since the schedule of optimizer \"",

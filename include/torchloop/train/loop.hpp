@@ -57,7 +57,8 @@ class Loop {
   }
 
   void train_batch(const AnyBatch& batch) {
-    const bool update_is_due = ++fit_.accumulated == fit_.options.accumulate || batch.info.last;
+    const bool update_is_due =
+        ++fit_.updates.accumulated == fit_.options.accumulate || batch.info.last;
     const bool updated =
         fit_.has_a_rate ? step_and_update(trainer_.micro_batcher, batch, in_fit(), update_is_due)
                         : first_step_and_update(batch, update_is_due);
@@ -95,7 +96,7 @@ class Loop {
 
   /// Updates with what has been accumulated, when no more batches will come.
   void flush() {
-    if (fit_.accumulated == 0) return;
+    if (fit_.updates.accumulated == 0) return;
     step_and_update(trainer_.micro_batcher, {}, in_fit(), /*update_is_due=*/true);
     after_update();
   }
@@ -133,7 +134,7 @@ class Loop {
       record_late_means(trainer_, /*provisional=*/false);
       record_any_given_values(trainer_);
     }
-    fit_.recorded_means.reset();
+    fit_.late.recorded_means.reset();
     act_on_requests(trainer_);
   }
 
@@ -170,7 +171,7 @@ class Loop {
     trainer_.timer.enter(&Timings::validation);
     evaluate(fit_.valid, {fit_.options.micro_batch, fit_.options.validation_batches},
              [&](const Means& means) {
-               record(trainer_, means, fit_.provisional);
+               record(trainer_, means, fit_.late.provisional);
                trainer_.notify(&Callback::on_validation_end);
                record_any_given_values(trainer_);
              });
@@ -186,12 +187,12 @@ class Loop {
     const auto before = runtime.update_counts();
     Updaters unspent;
     std::ranges::copy_if(runtime.optimizers, std::back_inserter(unspent), [](const auto& updater) {
-      return updater->rates.factor_at(updater->updates) != 0;
+      return updater->descent.rates.factor_at(updater->descent.updates) != 0;
     });
     if (!step_and_update(trainer_.micro_batcher, batch, in_fit(), update_is_due)) return false;
     Updaters used;
     for (std::size_t i = 0; i < before.size(); ++i) {
-      if (runtime.optimizers[i]->updates > before[i]) used.push_back(runtime.optimizers[i]);
+      if (runtime.optimizers[i]->descent.updates > before[i]) used.push_back(runtime.optimizers[i]);
     }
     if (std::ranges::find_first_of(used, unspent) == used.end()) require_a_rate(used);
 
@@ -256,10 +257,10 @@ class Loop {
   }
 
   void after_update() {
-    fit_.accumulated = 0;
-    fit_.earlier_updates = std::exchange(fit_.updates, counters_.updates);
+    fit_.updates.accumulated = 0;
+    fit_.updates.earlier = std::exchange(fit_.updates.latest, counters_.updates);
     trainer_.commit();
-    if (fit_.updates > fit_.earlier_updates) trainer_.notify(&Callback::on_update_end);
+    if (fit_.updates.latest > fit_.updates.earlier) trainer_.notify(&Callback::on_update_end);
     if (trainer_.reached_multiple_of(fit_.options.log_every_updates)) {
       record_curves(trainer_);
       trainer_.commit();

@@ -1,18 +1,15 @@
 #pragma once
 
-#include <memory>
 #include <torchloop/checkpoint/saved_optimizer.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
-#include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// What a recorded step takes for granted: where the weights are, which are frozen, and each mode.
-class StepFingerprint {
+/// What a compiled step takes for granted of the models: each module's mode, where the weights
+/// are, and which are frozen.
+class ModelSetting {
  public:
-  void take(const RuntimeState& runtime) {
-    modules_.clear();
-    weights_.clear();
+  explicit ModelSetting(const RuntimeState& runtime) {
     for (const auto& [name, module] : runtime.replica->models) {
       for (const auto& inner : module->modules()) modules_.push_back(inner);
     }
@@ -21,39 +18,65 @@ class StepFingerprint {
       for (const auto& named : loose_among(named_parameters_of(*updater)))
         weights_.push_back(named.second);
     }
-    numbers_.clear();
-    visit(runtime, [&](std::int64_t number) { numbers_.push_back(number); });
-  }
-
-  bool matches(const RuntimeState& runtime) const {
-    std::size_t next = 0;
-    bool same = true;
-    visit(runtime, [&](std::int64_t number) {
-      same = same && next < numbers_.size() && numbers_[next] == number;
-      ++next;
+    taken_ = now();
+    holds = unchanged([this, &runtime](const auto& one) {
+      one(std::ssize(runtime.replica->models));
+      for (const auto& updater : runtime.optimizers)
+        one(std::ssize(updater->optimizer->param_groups()));
+      for (const auto& module : modules_) one(module->is_training());
+      for (const auto& weight : weights_) one(address_of(weight) + weight.requires_grad());
     });
-    return same;
   }
 
-  const Tensors& weights() const { return weights_; }
+  ModelSetting(const ModelSetting&) = delete;
+  ModelSetting& operator=(const ModelSetting&) = delete;
+
+  /// Runs `work` in this setting, whatever the models have by now.
+  void run_in(c10::function_ref<void()> work) const {
+    if (holds()) return work();
+    const auto back = c10::make_scope_exit([&, present = now()] { put(present); });
+    put(taken_);
+    work();
+  }
+
+  std::function<bool()> holds;
 
  private:
-  template <class Visit>
-  void visit(const RuntimeState& runtime, const Visit& one) const {
-    one(std::ssize(runtime.replica->models));
-    one(std::ssize(runtime.optimizers));
-    for (const auto& module : modules_) one(module->is_training());
-    for (const auto& tensor : weights_) {
-      one(tensor.has_storage() ? reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()) : 0);
-      one(tensor.requires_grad());
+  struct Values {
+    std::vector<bool> modes;
+    /// Handles on each weight's memory, which say whether it trains.
+    Tensors weights;
+  };
+
+  static std::int64_t address_of(const torch::Tensor& tensor) {
+    return tensor.has_storage() ? 2 * reinterpret_cast<std::intptr_t>(tensor.const_data_ptr()) : 0;
+  }
+
+  Values now() const {
+    Values values;
+    for (const auto& module : modules_) values.modes.push_back(module->is_training());
+    for (const auto& weight : weights_)
+      values.weights.push_back(weight.variable_data().requires_grad_(weight.requires_grad()));
+    return values;
+  }
+
+  /// A module comes before its children, which `train` also sets.
+  void put(const Values& values) const {
+    const ThreadMode::Pause unrecorded;
+    for (std::size_t i = 0; i < modules_.size(); ++i) {
+      if (modules_[i]->is_training() != values.modes[i]) modules_[i]->train(values.modes[i]);
     }
-    for (const auto& updater : runtime.optimizers)
-      one(std::ssize(updater->optimizer->param_groups()));
+    for (std::size_t i = 0; const auto& weight : weights_) {
+      const auto& wanted = values.weights[i++];
+      if (address_of(weight) != address_of(wanted)) weight.set_data(wanted);
+      if (weight.requires_grad() != wanted.requires_grad())
+        weight.requires_grad_(wanted.requires_grad());
+    }
   }
 
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   Tensors weights_;
-  std::vector<std::int64_t> numbers_;
+  Values taken_;
 };
 
 }}}  // namespace torchloop::v1::detail

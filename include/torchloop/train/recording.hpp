@@ -17,15 +17,16 @@ inline void record(TrainerState& trainer, const Means& means, bool provisional) 
 /// Records the epoch's training means, and keeps them open for what hooks still report.
 inline void record_epoch(TrainerState& trainer, bool provisional) {
   record(trainer, trainer.counters.means, provisional);
-  trainer.fit.recorded_means = trainer.counters.means;
+  trainer.fit.late.recorded_means = trainer.counters.means;
 }
 
 /// Brings the epoch's records up to date with what hooks have reported since `record_epoch`.
 inline void record_late_means(TrainerState& trainer, bool provisional) {
-  if (!trainer.collectives().any(std::exchange(trainer.fit.recorded_means_changed, false))) return;
+  if (!trainer.collectives().any(std::exchange(trainer.fit.late.recorded_means_changed, false)))
+    return;
   auto& records = trainer.records();
   for (const auto& late :
-       trainer.records_of(trainer.fit.recorded_means.value_or(Means()), provisional)) {
+       trainer.records_of(trainer.fit.late.recorded_means.value_or(Means()), provisional)) {
     const auto same = std::ranges::find(records.rbegin(), records.rend(), late.name, &Record::name);
     const bool known =
         same != records.rend() && same->epoch == late.epoch && same->provisional == provisional;
@@ -36,10 +37,10 @@ inline void record_late_means(TrainerState& trainer, bool provisional) {
 
 /// Enters what `Run::record` was given on any process, and tells the callbacks.
 inline void record_given_values(TrainerState& trainer) {
-  auto given = std::exchange(trainer.fit.unrecorded, {});
+  auto given = std::exchange(trainer.fit.late.unrecorded, {});
   Access::state(given).bring_to_host();
   auto& records = trainer.records();
-  for (const auto& record : trainer.records_of(given, trainer.fit.provisional)) {
+  for (const auto& record : trainer.records_of(given, trainer.fit.late.provisional)) {
     const auto is_earlier = [&](const Record& other) {
       return other.updates != record.updates || other.epoch != record.epoch;
     };
@@ -52,7 +53,7 @@ inline void record_given_values(TrainerState& trainer) {
 }
 
 inline bool has_given_values(const TrainerState& trainer) {
-  return !Access::state(trainer.fit.unrecorded).entries.empty();
+  return !Access::state(trainer.fit.late.unrecorded).entries.empty();
 }
 
 inline void record_any_given_values(TrainerState& trainer) {

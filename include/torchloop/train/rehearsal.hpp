@@ -1,7 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <torchloop/device/after_replay.hpp>
+#include <torchloop/core/thread_mode.hpp>
 #include <torchloop/runtime/evaluation_scope.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
 #include <vector>
@@ -25,12 +25,7 @@ class Rehearsal {
     for (const auto& tracked : runtime.tracked) {
       if (tracked.is_plain) tracked_.emplace_back(&tracked, host_copy(tracked.save()));
     }
-    ChangesInReplays::recording = &dropped_;  // those of an `Accumulator` or a `ConfusionMatrix`
   }
-  ~Rehearsal() { ChangesInReplays::recording = nullptr; }
-  Rehearsal(const Rehearsal&) = delete;
-  Rehearsal& operator=(const Rehearsal&) = delete;
-
   void put_back() const {
     for (const auto& [buffer, values] : buffers_) {
       if (!same_bits(buffer, values)) overwrite(buffer, values);
@@ -55,7 +50,9 @@ class Rehearsal {
   State random_;
   std::vector<std::pair<torch::Tensor, torch::Tensor>> buffers_;
   std::vector<std::pair<const Tracked*, State>> tracked_;
-  std::vector<AfterReplay> dropped_;
+  /// What an `Accumulator` or a `ConfusionMatrix` is given.
+  HostWork dropped_;
+  ThreadMode mode_{dropped_, ThreadMode::Run::rehearsal};
   std::shared_ptr<void> unsynced_;
   NoAutocast no_autocast_;
   EvaluationScope evaluating_;

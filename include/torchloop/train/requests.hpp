@@ -37,7 +37,7 @@ inline bool agree_on_requests(TrainerState& trainer) {
 
 /// The fits that have ended, and this one as far as it has come.
 inline State saved_journal(TrainerState& trainer) {
-  const auto* journal = trainer.fit.journal;
+  const auto* journal = trainer.fit.past.journal;
   if (journal == nullptr) return {};
   auto fits = saved_fits(journal->ended, trainer.entry(), trainer.records());
   if (!journal->choices.empty()) fits.set("choices", as_text(journal->choices, trainer));
@@ -68,7 +68,7 @@ inline void act_on_requests(TrainerState& trainer) {
     record_given_values(trainer);
     agree_on_requests(trainer);
   }
-  if (!trainer.fit.requests.save || trainer.fit.replayed || trainer.fit.defers_saves) return;
+  if (!trainer.fit.requests.save || trainer.fit.past.replayed || trainer.fit.defers_saves) return;
   run_save_hooks(trainer);
   agree_on_requests(trainer);
 }

@@ -50,7 +50,7 @@ class Resumption {
     else replay(entry, number);
     for (auto skipped = journal_.ended.size(); skipped < number; ++skipped)
       journal_.ended.push_back(saved[skipped]);
-    if (!fit_.replayed) journal_.ahead.clear();
+    if (!fit_.past.replayed) journal_.ahead.clear();
     return true;
   }
 
@@ -79,13 +79,13 @@ class Resumption {
     // A program of several fits that was cut off after this one is not finished.
     const bool has_more_to_do = was_cut_off && (number > 0 || fit_.call.is_relative());
     if (!has_more_to_do && !journal_.choices.empty() && newest().contains("fits/choices"))
-      fit_.restored_choices = newest().get<std::string>("fits/choices");
+      fit_.past.restored_choices = newest().get<std::string>("fits/choices");
     restore(newest());
-    fit_.continued = entry.call == fit_.call;
+    fit_.past.continued = entry.call == fit_.call;
     std::string reason;
     trainer_.collectives().on_rank_zero([&] { reason = StopNotes(place_).reason(number, entry); });
     reason = trainer_.collectives().all_gather(reason).front();
-    if (fit_.continued && !reason.empty()) fit_.requests.stop = reason;
+    if (fit_.past.continued && !reason.empty()) fit_.requests.stop = reason;
   }
 
   /// This fit had ended, and a later one has written a checkpoint.
@@ -101,8 +101,8 @@ class Resumption {
     if (end && is_end_of(entry, *end) && (entry.call == fit_.call || !entry.stopped_by.empty()))
       restore(with_history(*end, journal_.ahead));
     else if (!needs_none) pass_over(entry, number);
-    fit_.continued = true;
-    fit_.replayed = entry.stopped_by;
+    fit_.past.continued = true;
+    fit_.past.replayed = entry.stopped_by;
     fit_.is_saved = entry.was_saved != 0;
   }
 
@@ -147,7 +147,7 @@ class Resumption {
       for (const auto& [name, tensor] : trainer_.replica().weights()) {
         const auto key = "model/" + name;
         if (newest_->contains(key) && newest_->get(key).sizes() == tensor.sizes()) {
-          trainer_.replica().originals.release(tensor);
+          trainer_.replica().frozen.originals.release(tensor);
           overwrite(tensor, values_of(newest_->get(key)));
         }
       }
@@ -184,10 +184,10 @@ class Resumption {
     restore_runtime(trainer_.runtime_state(), snapshot, Take::everything);
     trainer_.runtime.restore_weights(snapshot.get<State>("trained"));
     for (const auto& updater : trainer_.runtime_state().optimizers) {
-      updater->rates.schedule_is_lost = updater->rates.schedule_is_from_run;
+      updater->descent.rates.schedule_is_lost = updater->descent.rates.schedule_is_from_run;
     }
-    fit_.restored_changes = snapshot.get<State>("changed");
-    fit_.restored = true;
+    fit_.past.restored_changes = snapshot.get<State>("changed");
+    fit_.past.restored = true;
     journal_.passed_over = false;
   }
 
@@ -231,18 +231,19 @@ inline bool resume(TrainerState& trainer, const std::filesystem::path& path,
   trainer.make_last_stop_final();
   phases.leave_between_fits(place);
   // A fit that resumes from several places counts among those of the first.
-  if (fit.journal == nullptr) {
-    fit.journal = &phases.journals.try_emplace(place, FitJournal{place}).first->second;
-    auto& journal = *fit.journal;
+  if (fit.past.journal == nullptr) {
+    fit.past.journal = &phases.journals.try_emplace(place, FitJournal{place}).first->second;
+    auto& journal = *fit.past.journal;
     journal.skips_lost_fits = options.skip_lost_fits;
     if (!journal.first_record) journal.first_record = std::ssize(trainer.records());
     // After a fit that was passed over, the settings are not those that the program had here.
     if (!fit.goes_on)
       journal.choices = journal.passed_over ? Choices() : choices_of(trainer, journal);
   }
-  const bool at_saved_moment = fit.replayed || Resumption(trainer, *fit.journal, place).run();
+  const bool at_saved_moment =
+      fit.past.replayed || Resumption(trainer, *fit.past.journal, place).run();
   if (!at_saved_moment && !options.ignore_other_names && !trainer.resumed_from.contains(place) &&
-      fit.journal->ended.empty()) {
+      fit.past.journal->ended.empty()) {
     trainer.collectives().on_rank_zero([&] {
       const auto stray =
           std::filesystem::is_directory(place) ? CheckpointFolder(place).stray_checkpoint() : "";

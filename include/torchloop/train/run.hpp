@@ -155,10 +155,10 @@ TORCHLOOP_INLINE bool Run::awaits_goal(std::string_view name) const {
 
 TORCHLOOP_INLINE void Run::mean(std::string_view name, const Number& value) {
   auto& fit = state_.fit;
-  fit.recorded_means_changed = fit.recorded_means.has_value();
-  auto& means = fit.recorded_means ? *fit.recorded_means : state_.counters.means;
+  fit.late.recorded_means_changed = fit.late.recorded_means.has_value();
+  auto& means = fit.late.recorded_means ? *fit.late.recorded_means : state_.counters.means;
   detail::Access::state(means).add("train/", name, value, Number(1));
-  if (fit.options.log_every_updates > 0 && !fit.recorded_means)
+  if (fit.options.log_every_updates > 0 && !fit.late.recorded_means)
     detail::Access::state(state_.counters.recent).add("train/", name, value, Number(1));
 }
 
@@ -170,12 +170,12 @@ TORCHLOOP_INLINE void Run::record(std::string_view name, const Number& value) {
   if (prefix == "train/" ||
       std::ranges::count(state_.fit.valid, prefix, &detail::ValidationSet::prefix) > 0) {
     const auto in_training = detail::text_of("train/", name.substr(prefix.size()));
-    const auto& ended = state_.fit.recorded_means;
+    const auto& ended = state_.fit.late.recorded_means;
     detail::require(
         !state_.counters.means.contains(in_training) && !(ended && ended->contains(in_training)),
         "record: \"", name, "\" is the name of a mean that the step or a callback reports");
   }
-  detail::Access::state(state_.fit.unrecorded).add("", name, value, Number(1));
+  detail::Access::state(state_.fit.late.unrecorded).add("", name, value, Number(1));
 }
 
 TORCHLOOP_INLINE bool Run::every(std::int64_t updates) const {
@@ -196,10 +196,10 @@ TORCHLOOP_INLINE void Run::interrupt(const std::string& reason) {
 }
 
 TORCHLOOP_INLINE bool Run::interrupted() const { return state_.fit.interrupted; }
-TORCHLOOP_INLINE bool Run::replayed() const { return state_.fit.replayed.has_value(); }
+TORCHLOOP_INLINE bool Run::replayed() const { return state_.fit.past.replayed.has_value(); }
 
 TORCHLOOP_INLINE std::int64_t Run::fits() const {
-  return state_.fit.journal == nullptr ? 0 : std::ssize(state_.fit.journal->ended);
+  return state_.fit.past.journal == nullptr ? 0 : std::ssize(state_.fit.past.journal->ended);
 }
 
 TORCHLOOP_INLINE void Run::save() { state_.fit.requests.save = true; }
@@ -208,7 +208,7 @@ TORCHLOOP_INLINE bool Run::resume(const std::filesystem::path& path, const Resum
   return detail::resume(state_, path, options);
 }
 TORCHLOOP_INLINE std::filesystem::path Run::resume_path() const {
-  return state_.fit.journal == nullptr ? "" : state_.fit.journal->path;
+  return state_.fit.past.journal == nullptr ? "" : state_.fit.past.journal->path;
 }
 
 }}  // namespace torchloop::v1

@@ -225,6 +225,14 @@ inline std::string difference_in(const Comparison& comparison, bool compares_row
 TORCHLOOP_INLINE void SplitTrial::ask(const std::shared_ptr<SplitTrial>& trial,
                                       const StepState& step, const Batch& batch,
                                       c10::function_ref<Subject()> make_subject) {
+  if (auto* mode = step.latest != nullptr ? ThreadMode::recording() : nullptr) {
+    auto& action = mode->work.after.emplace_back(LateAction{"the trial of supervised"});
+    action.run = [trial, latest = step.latest, subject = make_subject(),
+                  late = Batch{action.keep(batch.input), action.keep(batch.target)}] {
+      ask(trial, *latest, late, [&] { return subject; });
+    };
+    return;
+  }
   const bool is_split = step.is_split(),
              watches_padding = trial->has_own_function_ && may_be_padded(batch.target);
   auto& running = step.runtime->running_step;
@@ -232,7 +240,7 @@ TORCHLOOP_INLINE void SplitTrial::ask(const std::shared_ptr<SplitTrial>& trial,
   // A lone row waits for the next, and does not count.
   const auto number = trial->waiting_ ? 0 : ++trial->slices_.at(is_split);
   const bool shows_padding = watches_padding && trial->padded_trials_ < first_trials &&
-                             step.tape == nullptr && batch.target.is_cpu() &&
+                             batch.target.is_cpu() &&
                              (batch.target.to(torch::kLong) == trial->padding_).any().item<bool>();
   if (number > first_trials && !std::has_single_bit(number) && !shows_padding) return;
   running->afterwards = [trial, batch, is_split, subject = make_subject(), runtime = step.runtime] {

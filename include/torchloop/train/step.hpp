@@ -15,7 +15,6 @@ namespace torchloop { inline namespace v1 {
 namespace detail {
 
 struct RuntimeState;
-struct Tape;
 
 struct StepState {
   RuntimeState* runtime = nullptr;
@@ -28,8 +27,10 @@ struct StepState {
   BatchInfo batch{};
   /// Whether gradients may go to the other processes while the backward pass still runs.
   bool overlap = false;
-  /// Where the step's requests go while it is being captured.
-  Tape* tape = nullptr;
+  /// In a compiled step: the state of whichever batch a plan has just run on, and where to note
+  /// that the step has asked where its slice lies.
+  const StepState* latest = nullptr;
+  bool* depends_on_rows = nullptr;
   /// What goes before a metric's name, such as "valid/".
   std::string_view prefix{};
   /// Under `log_every_updates`, the means since the last log.
@@ -107,6 +108,19 @@ namespace detail {
 template <class Function>
 inline constexpr bool spares_batch = false;
 
+/// A step function, on its batch's tensors.
+using StepBody = std::function<void(Step&, const std::vector<torch::Tensor>&)>;
+
+/// A batch of any type, and the step that is to run on it.
+struct StepCall {
+  std::vector<torch::Tensor> tensors;
+  const std::type_info& type;
+  /// The rest of the batch, and a type in it that this does not cover: see `LayoutWalk`.
+  std::string_view layout, left_out;
+  /// Called only where the step must run.
+  c10::function_ref<StepBody()> make_body;
+};
+
 /// The user's step function, run on `count` rows of a batch from `first` on.
 using StepFunction =
     std::function<void(Step&, const AnyBatch&, std::int64_t first, std::int64_t count)>;
@@ -118,9 +132,14 @@ using StepFunction =
 #if TORCHLOOP_DEFINITIONS
 
 #include <torchloop/runtime/runtime_state.hpp>
-#include <torchloop/train/tape.hpp>
 
-namespace torchloop { inline namespace v1 { namespace detail {
+namespace torchloop { inline namespace v1 {
+namespace detail {
+
+/// Null unless the step is to leave its requests to late actions.
+inline ThreadMode* mode_of(const StepState& step) {
+  return step.latest != nullptr ? ThreadMode::recording() : nullptr;
+}
 
 TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer,
                                const torch::Tensor& loss, const std::optional<Weight>& weight,
@@ -131,19 +150,40 @@ TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer
   if (!step.training) return;
   if (step.samples == 0) {
     if (updater->replica->synced_norms)
-      updater->backward(loss, Number(0), retain_graph, /*overlap=*/false);
-  } else if (step.tape != nullptr) {
-    step.tape->minimize(updater, loss, weight, retain_graph);
+      updater->sum.backward(loss, Number(0), retain_graph, /*overlap=*/false);
+  } else if (auto* mode = mode_of(step)) {
+    LateAction action{"step.minimize(" + updater->name + ')', &updater->sum};
+    // The gradients serve where they are, unless an update's plan needs memory that stays.
+    const bool lends = updater->replica->device.is_cpu() && !updater->descent.is_recorded_rule();
+    action.run = [updater, lends,
+                  gradients = action.keep(updater->sum.gradients_of(loss, retain_graph)),
+                  late_weight = kept_by(action, weight.value_or(Number(step.samples))),
+                  late_loss = action.keep(updater->sum.needs_closure ? loss : torch::Tensor())] {
+      updater->sum.accept(late_loss, gradients, as_usual(late_weight), lends);
+    };
+    mode->work.after.push_back(std::move(action));
+    mode->work.assumptions.emplace_back(
+        [updater, groups = updater->optimizer->param_groups().size()] {
+          return updater->optimizer->param_groups().size() == groups;
+        });
   } else {
-    updater->backward(loss, weight.value_or(Number(step.samples)), retain_graph,
-                      step.overlap && is_next_to_send(step.runtime->optimizers, *updater));
+    updater->sum.backward(loss, weight.value_or(Number(step.samples)), retain_graph,
+                          step.overlap && is_next_to_send(step.runtime->optimizers, *updater));
   }
 }
 
 TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const Number& value,
                            const std::optional<Weight>& weight) {
   if (step.samples == 0) return;
-  if (step.tape != nullptr) return step.tape->means.push_back({std::string(name), value, weight});
+  if (auto* mode = mode_of(step)) {
+    LateAction action{text_of("step.mean(\"", name, "\")")};
+    action.run = [latest = step.latest, late_name = std::string(name),
+                  late_value = kept_by(action, value),
+                  late_weight = kept_by(action, weight.value_or(Number(step.samples)))] {
+      mean(*latest, late_name, as_usual(late_value), as_usual(late_weight));
+    };
+    return mode->work.after.push_back(std::move(action));
+  }
   for (auto* tally : {step.tally, step.recent}) {
     if (tally == nullptr) continue;
     if (weight && weight->summed)
@@ -157,23 +197,25 @@ TORCHLOOP_INLINE void metric(const StepState& step, const WholeSetMetric& metric
   const auto& [method, in_training] = Access::state(metric);
   if (metric.goal != Goal::automatic) step.runtime->goals[metric.name] = metric.goal;
   if (step.samples == 0 || (step.training && !in_training)) return;
-  auto part = summarize(metric, output, target);
-  if (step.tape != nullptr)
-    step.tape->means.push_back({metric.name, 0, std::nullopt, method, std::move(part)});
-  else step.tally->add_to_set(step.prefix, metric.name, method, part);
+  const auto part = summarize(metric, output, target);
+  auto* const mode = mode_of(step);
+  if (mode == nullptr) return step.tally->add_to_set(step.prefix, metric.name, method, part);
+  auto& action = mode->work.after.emplace_back(LateAction{"step.metric(" + metric.name + ')'});
+  action.run = [latest = step.latest, name = metric.name, late_method = method,
+                late_part = action.keep(part)] {
+    latest->tally->add_to_set(latest->prefix, name, late_method, late_part);
+  };
 }
 
-}}}  // namespace torchloop::v1::detail
-
-namespace torchloop { inline namespace v1 {
+}  // namespace detail
 
 TORCHLOOP_INLINE std::int64_t Step::first_row() const {
-  if (state_.tape != nullptr) state_.tape->depends_on_rows = true;
+  if (state_.depends_on_rows != nullptr) *state_.depends_on_rows = true;
   return state_.first_row;
 }
 
 TORCHLOOP_INLINE std::int64_t Step::batch_samples() const {
-  if (state_.tape != nullptr) state_.tape->depends_on_rows = true;
+  if (state_.depends_on_rows != nullptr) *state_.depends_on_rows = true;
   return state_.batch.samples;
 }
 

@@ -10,6 +10,7 @@
 #include <torchloop/metrics/history.hpp>
 #include <torchloop/runtime/runtime.hpp>
 #include <torchloop/train/callback_list.hpp>
+#include <torchloop/train/current_fit.hpp>
 #include <torchloop/train/group_means.hpp>
 #include <torchloop/train/micro_batcher.hpp>
 #include <torchloop/train/phase_timer.hpp>
@@ -37,77 +38,6 @@ struct Counters {
   Means recent{};
 };
 
-/// Data to validate on, with what goes before its metrics' names.
-struct ValidationSet {
-  std::string prefix;
-  std::shared_ptr<BatchStream> data;
-};
-
-/// What callbacks have asked for on this process. The loop acts on it between updates.
-struct Requests {
-  /// The reasons, or empty.
-  std::string stop{};
-  std::string interrupt{};
-  bool save = false;
-  bool abandon_save = false;
-};
-
-/// What belongs to one call of `fit`, or to the time from `begin` to `end`.
-struct CurrentFit {
-  FitOptions options{};
-  BatchStream* train = nullptr;
-  /// The fit's own, and then the trainer's.
-  std::vector<ValidationSet> valid{};
-  std::optional<std::int64_t> epoch_size{};
-  FitEntry::Call call{};
-  /// What `train` held when the fit began.
-  DataIdentity data{};
-  /// From the start of training until the fit has ended, which an aborted or interrupted one has
-  /// not.
-  bool is_unfinished = false;
-  /// Whether this call goes on with such a fit.
-  bool goes_on = false;
-  /// Whether its schedules are known not to have run out before it began.
-  bool has_a_rate = false;
-  /// Whether the last save that was asked for was made.
-  bool is_saved = false;
-  /// While the caller's own code is still to follow an update, which a save must wait for.
-  bool defers_saves = false;
-  /// The batches whose gradients wait for the next update.
-  std::int64_t accumulated = 0;
-  /// The count when the hooks last heard of an update, and the one before. A step may take several.
-  std::int64_t updates = 0, earlier_updates = 0;
-  /// Whether the processes have agreed on an interruption.
-  bool interrupted = false;
-  bool setting_up = false;
-
-  /// Null unless a callback has called `Run::resume`.
-  FitJournal* journal = nullptr;
-  /// Whether a checkpoint took effect at its start.
-  bool restored = false;
-  /// The settings which that checkpoint's run had changed.
-  State restored_changes{};
-  /// What its program had chosen, or nothing where that cannot be compared.
-  std::string restored_choices{};
-  /// Whether that checkpoint was written by this very fit, and so on this data.
-  bool continued = false;
-  /// Set where this fit had ended in an earlier run: its `stopped_by`. It then trains and saves
-  /// nothing.
-  std::optional<std::string> replayed{};
-
-  /// The prefixes of the metrics whose data is not known to be that of the fit before.
-  std::set<std::string, std::less<>> changed_data{};
-  Requests requests{};
-  /// The means of an epoch that is already in the history, while the hooks at its end may add to
-  /// them.
-  std::optional<Means> recorded_means{};
-  bool recorded_means_changed = false;
-  /// From `Run::record` on this process, until the processes next meet.
-  Means unrecorded{};
-  /// Set after the final save: what is recorded from then on goes when training goes on.
-  bool provisional = false;
-};
-
 /// All that a trainer knows, and its part of a checkpoint.
 ///
 /// Only `Loop` advances the counters. It commits them whenever they agree with the weights, which
@@ -128,14 +58,14 @@ struct TrainerState final : Saveable {
 
   /// Whether the current fit is to take no more batches.
   bool finished() const {
-    return stopped() || fit.replayed ||
+    return stopped() || fit.past.replayed ||
            (fit.options.epochs && counters.position.epoch >= *fit.options.epochs) ||
            (fit.options.updates && counters.updates >= *fit.options.updates);
   }
 
   /// See `Run::every`.
   bool reached_multiple_of(std::int64_t updates) const {
-    return updates > 0 && fit.updates / updates > fit.earlier_updates / updates;
+    return updates > 0 && fit.updates.latest / updates > fit.updates.earlier / updates;
   }
 
   void commit() { committed = counters; }
@@ -143,7 +73,7 @@ struct TrainerState final : Saveable {
   void roll_back() {
     runtime_state().discard_pending();
     micro_batcher.forget_batches();
-    fit.recorded_means.reset();
+    fit.late.recorded_means.reset();
     counters = committed;
   }
 
@@ -175,7 +105,7 @@ struct TrainerState final : Saveable {
 
   /// Before an epoch is ended whose batches were all an earlier fit's: it is none of `more_epochs`.
   void discount_epoch_of_earlier_fit() {
-    if (fit.options.more_epochs && !fit.continued && !fit.goes_on)
+    if (fit.options.more_epochs && !fit.past.continued && !fit.goes_on)
       fit.options.epochs = fit.options.epochs.value_or(0) + 1;
   }
 
@@ -188,11 +118,12 @@ struct TrainerState final : Saveable {
   /// Notes beside the checkpoints that this fit is stopping for `reason`, or with none that it is
   /// not.
   void note_pending_stop(const std::string& reason) const {
-    if (fit.journal == nullptr) return;
+    if (fit.past.journal == nullptr) return;
     auto stopping = entry();
     stopping.stopped_by = reason;
     collectives().on_rank_zero([&] {
-      StopNotes(fit.journal->path).write(StopNotes::pending, fit.journal->ended.size(), stopping);
+      StopNotes(fit.past.journal->path)
+          .write(StopNotes::pending, fit.past.journal->ended.size(), stopping);
     });
   }
 

@@ -22,9 +22,13 @@ class Call {
       results_.push_back(slot == Trace::no_slot ? std::nullopt : std::optional(trace.views[slot]));
   }
 
+  bool is_tuned() const { return function_ != nullptr; }
+
   /// Points the storages of its results, and their `bases`, at the memory that LibTorch gave them.
   void run(const std::vector<c10::Storage>& storages, void** bases,
            torch::jit::Stack& stack) const {
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    const NoAutocast no_autocast;
     const c10::AutoGradMode as_recorded(with_gradients_);
     stack.assign(arguments_.begin(), arguments_.end());
     function_ != nullptr ? function_(stack) : op_.callBoxed(stack);

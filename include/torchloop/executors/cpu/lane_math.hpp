@@ -104,7 +104,8 @@ template <class T, Primitive P>
   else if constexpr (P == above) return a <= b ? zero : c;
   else if constexpr (P == leak) return a > 0 ? b : b * c;
   else if constexpr (P == tanh_slope) return a * (1 - b * b);
-  else return a * (1 - b) * b;
+  else if constexpr (P == sigmoid_slope) return a * (1 - b) * b;
+  else static_assert(P == end, "this primitive has no kernel");
 }
 
 /// The even or the odd elements of two vectors.

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <torchloop/compile/formulas.hpp>
+#include <torchloop/compile/space.hpp>
 
 // Kernels that work on a tile of rows. In its scratch memory a tile lies column by column, so that
 // each row is a lane of the processor's vectors, and a matrix of one column fills them as well as
@@ -10,60 +12,10 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// What is done to each element. `a`, `b` and `c` are the inputs.
-enum class Primitive : std::uint8_t {
-  copy,
-  add,
-  subtract,
-  multiply,
-  divide,
-  /// a * b + c
-  multiply_add,
-  maximum,
-  minimum,
-  absolute,
-  sign,
-  root,
-  exp,
-  tanh,
-  sigmoid,
-  /// a <= b ? 0 : c
-  above,
-  /// a > 0 ? b : b * c
-  leak,
-  /// a * (1 - b * b), and a * b * (1 - b)
-  tanh_slope,
-  sigmoid_slope
-};
-inline constexpr std::size_t primitives = static_cast<std::size_t>(Primitive::sigmoid_slope) + 1;
-
-constexpr int inputs_of(Primitive primitive) {
-  using enum Primitive;
-  if (primitive == multiply_add || primitive == above || primitive == leak) return 3;
-  return primitive == copy || (primitive >= absolute && primitive <= sigmoid) ? 1 : 2;
-}
-
 /// Lanes come in multiples of this, which fill whole vectors on every processor.
 inline constexpr std::int64_t lane_multiple = 16;
 /// Of the widest vector, in bytes.
 inline constexpr std::int64_t vector_alignment = 64;
-
-inline std::int64_t round_up(std::int64_t number, std::int64_t multiple) {
-  return (number + multiple - 1) / multiple * multiple;
-}
-
-/// Where a kernel finds a matrix. All is in elements.
-struct Address {
-  /// `base` is one of these, or the number of a buffer.
-  static constexpr std::int64_t scratch = -1, constant = -2;
-
-  std::int64_t base = constant;
-  std::int64_t offset = 0;
-  /// The strides. In scratch memory the rows are the lanes, and so have a stride of 1.
-  std::int64_t row = 0, column = 0;
-  /// Of a constant.
-  double value = 0;
-};
 
 /// The rows that one thread works on at a time.
 struct Tile {

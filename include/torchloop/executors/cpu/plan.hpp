@@ -1,133 +1,125 @@
 #pragma once
 
-#include <optional>
-#include <set>
+#include <torchloop/compile/executor.hpp>
+#include <torchloop/compile/passes.hpp>
 #include <torchloop/executors/cpu/call.hpp>
 #include <torchloop/executors/cpu/tile_writer.hpp>
+#include <torchloop/executors/cpu/update_calls.hpp>
 #include <variant>
-#include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// A trace, made ready to run on the CPU again and again: with no autograd, and with a place for
-/// each buffer that its own kernels write.
-///
-/// Those places are in a workspace, which plans share. So are the results that are `brief`, such as
-/// gradients: they last until the next plan runs. The other results keep their own memory.
-class Plan {
+/// A program on the CPU: tiles for its fused stages, and calls of LibTorch with no autograd.
+class CpuPlan final : public Plan {
  public:
-  /// Without `with_kernels` it repeats the trace's calls as they are.
-  Plan(Trace trace, const std::set<std::size_t>& brief, bool with_kernels) {
-    const auto stages = Schedule::of(trace, with_kernels);
-    std::vector<Life> lives(trace.buffers.size());
-    for (std::size_t i = 0; i < stages.size(); ++i) note_uses(trace, stages[i], i, lives);
-    for (std::size_t i = 0; i < lives.size(); ++i) {
-      const auto& buffer = trace.buffers[i];
-      storages_.push_back(buffer.storage ? buffer.storage : storage_of_size(buffer.bytes));
-      lives[i].is_own = buffer.kind == Buffer::Kind::made && (!buffer.storage || brief.contains(i));
-      if (buffer.storage) lives[i].last = stages.size();
-      if (buffer.kind != Buffer::Kind::made) lives[i].first = 0;
-      (lives[i].is_own ? own_ : elsewhere_).push_back(i);
+  /// The memory of all plans of one function. Only the plan that ran last has anything in it.
+  struct Workspace {
+    void release() {
+      if (user != nullptr) user->rest();
+      memory.reset();
     }
-    bases_.resize(lives.size());
-    for (std::size_t i = 0; i < stages.size(); ++i)
-      add_step(trace, stages[i], i, lives, with_kernels);
+
+    torch::Tensor memory;
+    CpuPlan* user = nullptr;
+  };
+
+  /// Without `with_kernels` it repeats the trace's calls as they are.
+  CpuPlan(const Trace& trace, std::shared_ptr<Workspace> workspace, bool with_kernels)
+      : workspace_(std::move(workspace)) {
+    const auto program = program_of(trace, with_kernels);
+    for (std::size_t i = 0; const auto& buffer : program.buffers) {
+      const bool is_kept =
+          buffer.kind == Buffer::Kind::external || buffer.kind == Buffer::Kind::constant;
+      storages_.push_back(is_kept ? buffer.storage : storage_of_size(buffer.bytes));
+      if (const auto place = program.lives[i].place) places_.emplace_back(i, *place);
+      (buffer.kind == Buffer::Kind::made ? own_ : elsewhere_).push_back(i++);
+    }
+    bases_.resize(storages_.size());
+    bytes_ = scratch_ = program.bytes;
+    for (std::size_t i = 0; i < program.stages.size(); ++i) add_step(program, i, with_kernels);
+    explanation += text_of("  memory: ", bytes_, " bytes, and the results of LibTorch's calls\n");
   }
 
-  /// `inputs` are the batch's defined tensors, in the layouts that were recorded.
-  void run(const std::vector<torch::Tensor>& inputs, torch::Tensor& workspace) {
-    const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    const NoAutocast no_autocast;
-    if (!workspace.defined() || workspace.numel() < space_.size()) {
-      workspace.reset();
-      workspace = at::empty({std::max(space_.size(), vector_alignment)}, at::kByte);
-    }
-    if (workspace.const_data_ptr() != workspace_) settle_in(workspace);
+  ~CpuPlan() override {
+    if (workspace_->user == this) rest();
+  }
+
+  CpuPlan(const CpuPlan&) = delete;
+  CpuPlan& operator=(const CpuPlan&) = delete;
+
+  void run(const Tensors& inputs) override {
+    // Lanes past a tile's last row hold anything.
+    const MaskedTraps masked;
+    if (workspace_->user != this) settle_in();
     auto storage = storages_.begin();
     for (const auto& input : inputs) {
       if (input.defined()) point_at(*storage++, input);
     }
     for (const auto buffer : elsewhere_) bases_[buffer] = storages_[buffer].data_ptr().get();
     for (const auto& step : steps_) {
-      if (const auto* call = std::get_if<Call>(&step.work))
-        call->run(storages_, bases_.data(), stack_);
-      else std::get<TileProgram>(step.work).run(bases_.data(), workspace_ + step.scratch);
+      if (const auto* tiles = std::get_if<TileProgram>(&step.work))
+        tiles->run(bases_.data(), start_ + scratch_);
+      else if (const auto* direct = std::get_if<DirectCall>(&step.work)) (*direct)(bases_.data());
+      else std::get<Call>(step.work).run(storages_, bases_.data(), stack_);
       for (const auto buffer : step.freed) point_at_nothing(storages_[buffer]);
     }
   }
 
-  /// Lets go of the workspace and the brief results.
-  void rest() {
-    for (const auto buffer : own_) point_at_nothing(storages_[buffer]);
-    workspace_ = nullptr;
-  }
-
-  std::size_t calls() const {
-    return static_cast<std::size_t>(
-        std::ranges::count_if(steps_, [](const Step& step) { return step.work.index() == 0; }));
-  }
+  const c10::Storage& storage_of(std::size_t buffer) const override { return storages_[buffer]; }
 
  private:
-  /// The stages between which a buffer is used. The first is counted from 1, and 0 is before all.
-  struct Life {
-    std::size_t first = SIZE_MAX, last = 0;
-    /// Whether the plan decides where its memory is, and whether a call of LibTorch gives it that.
-    bool is_own = false, from_call = false;
-    std::optional<std::int64_t> place{};
-  };
-
   struct Step {
-    std::variant<Call, TileProgram> work;
-    std::int64_t scratch = 0;
+    std::variant<TileProgram, DirectCall, Call> work;
     std::vector<std::size_t> freed{};
   };
 
-  static void note_uses(const Trace& trace, const Stage& stage, std::size_t number,
-                        std::vector<Life>& lives) {
-    for (const auto& use : stage.uses) {
-      lives[use.first].first = std::min(lives[use.first].first, number + 1);
-      lives[use.first].last = number;
+  void add_step(const Program& program, std::size_t number, bool tuned) {
+    const auto& stage = program.stages[number];
+    if (stage.call == nullptr) {
+      auto tiles = TileWriter::write(program, number);
+      bytes_ = std::max(bytes_, scratch_ + tiles.parts * tiles.part_bytes);
+      explanation += text_of("  fused, on ", tiles.rows, tiles.rows == 1 ? " row:" : " rows:");
+      for (const Node* source = nullptr; const auto& op : stage.ops) {
+        if (std::exchange(source, op.source) != op.source)
+          explanation += ' ' + source->op()->schema().name();
+      }
+      steps_.push_back({std::move(tiles)});
+    } else if (auto direct = tuned ? UpdateCall::of(*stage.call, program.trace) : nullptr) {
+      explanation += "  own kernel: " + stage.call->op()->schema().name();
+      steps_.push_back({std::move(direct)});
+    } else {
+      Call call(*stage.call, program.trace, storages_, tuned);
+      explanation += text_of("  LibTorch: ", stage.call->op()->schema().name(),
+                             call.is_tuned() ? ", tuned" : "", ", because ", stage.reason);
+      steps_.push_back({std::move(call)});
     }
-    if (stage.call == nullptr) return;
-    for (const auto slot : stage.call->outputs) {
-      if (slot != Trace::no_slot) lives[trace.views[slot].buffer].from_call = true;
+    explanation += '\n';
+    for (const auto& use : stage.uses) {
+      const auto& life = program.lives[use.first];
+      if (life.is_from_call && !life.is_needed_after(number))
+        steps_.back().freed.push_back(use.first);
     }
   }
 
-  void add_step(const Trace& trace, const Stage& stage, std::size_t number,
-                std::vector<Life>& lives, bool tuned) {
-    const TileWriter::Surroundings around{
-        [&](std::size_t buffer) { return lives[buffer].first <= number; },
-        [&](std::size_t buffer) { return lives[buffer].last > number; }};
-    auto& step = steps_.emplace_back(stage.call != nullptr
-                                         ? Step{Call(*stage.call, trace, storages_, tuned)}
-                                         : Step{TileWriter::write(stage, trace.buffers, around)});
-    for (const auto& [buffer, use] : stage.uses) {
-      auto& life = lives[buffer];
-      const bool stays_in_tile = !use.crosses_rows && !around.after(buffer);
-      if (!life.is_own || life.from_call || around.before(buffer) || stays_in_tile) continue;
-      life.place = space_.take(
-          round_up(static_cast<std::int64_t>(trace.buffers[buffer].bytes) + 1, vector_alignment));
-      places_.emplace_back(buffer, *life.place);
+  void settle_in() {
+    auto& [memory, user] = *workspace_;
+    if (user != nullptr) user->rest();
+    if (!memory.defined() || memory.numel() < bytes_) {
+      memory.reset();
+      memory = at::empty({std::max(bytes_, vector_alignment)}, at::kByte);
     }
-    if (const auto* program = std::get_if<TileProgram>(&step.work)) {
-      step.scratch = space_.take(program->parts * program->part_bytes);
-      space_.give_back(step.scratch);
-    }
-    for (const auto& use : stage.uses) {
-      const auto& life = lives[use.first];
-      if (around.after(use.first)) continue;
-      if (life.place) space_.give_back(*life.place);
-      if (life.from_call) step.freed.push_back(use.first);
-    }
-  }
-
-  void settle_in(const torch::Tensor& workspace) {
-    workspace_ = static_cast<char*>(workspace.data_ptr());
+    start_ = static_cast<char*>(memory.data_ptr());
     for (const auto& [buffer, place] : places_) {
-      point_at(storages_[buffer], workspace.storage(), static_cast<std::size_t>(place));
-      bases_[buffer] = workspace_ + place;
+      point_at(storages_[buffer], memory.storage(), static_cast<std::size_t>(place));
+      bases_[buffer] = start_ + place;
     }
+    user = this;
+  }
+
+  /// Lets go of the workspace and the results.
+  void rest() {
+    for (const auto buffer : own_) point_at_nothing(storages_[buffer]);
+    workspace_->user = nullptr;
   }
 
   std::vector<Step> steps_;
@@ -136,9 +128,11 @@ class Plan {
   std::vector<void*> bases_;
   /// The buffers that are the plan's to place, and the others.
   std::vector<std::size_t> own_, elsewhere_;
-  Space space_;
   std::vector<std::pair<std::size_t, std::int64_t>> places_;
-  char* workspace_ = nullptr;
+  std::shared_ptr<Workspace> workspace_;
+  char* start_ = nullptr;
+  /// Where the tiles' scratch memory begins in the workspace, and where it ends.
+  std::int64_t scratch_ = 0, bytes_ = 0;
   torch::jit::Stack stack_;
 };
 

@@ -4,7 +4,7 @@
 
 #include <functional>
 #include <map>
-#include <torchloop/compile/fusion.hpp>
+#include <torchloop/compile/program.hpp>
 #include <torchloop/compile/space.hpp>
 #include <torchloop/executors/cpu/lane_targets.hpp>
 #include <torchloop/executors/cpu/tile_program.hpp>
@@ -15,16 +15,10 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// the tile's scratch memory.
 class TileWriter {
  public:
-  /// Which buffers hold values before the stage, and which are needed after it.
-  struct Surroundings {
-    std::function<bool(std::size_t)> before, after;
-  };
-
-  static TileProgram write(const Stage& stage, const std::vector<Buffer>& buffers,
-                           const Surroundings& around) {
-    const auto rows = stage.ops.front().rows;
+  static TileProgram write(const Program& whole, std::size_t stage) {
+    const auto rows = whole.stages[stage].ops.front().rows;
     // A first try shows how much memory and time a row takes.
-    const TileWriter trial(stage, buffers, around, lane_multiple);
+    const TileWriter trial(whole, stage, lane_multiple);
     const auto row_bytes =
         std::max<std::int64_t>(trial.passing_.size() / lane_multiple, 1) * trial.element_bytes_;
     const auto parts = std::clamp<std::int64_t>(rows * trial.row_cost_ / least_part_cost, 1,
@@ -33,7 +27,7 @@ class TileWriter {
                                                   least_tile, 1024);
     const auto tile_rows = std::min(fitting, round_up((rows + parts - 1) / parts, lane_multiple));
 
-    auto program = TileWriter(stage, buffers, around, tile_rows).program_;
+    auto program = TileWriter(whole, stage, tile_rows).program_;
     program.parts = std::min(parts, (rows + tile_rows - 1) / tile_rows);
     if (program.parts > 1) program.threads = std::make_shared<ThreadedWork>(program.parts);
     return program;
@@ -47,20 +41,20 @@ class TileWriter {
   /// In those, an element's way from or to memory.
   static constexpr std::int64_t memory_cost = 16;
 
-  TileWriter(const Stage& stage, const std::vector<Buffer>& buffers, const Surroundings& around,
-             std::int64_t tile_rows)
-      : stage_(stage),
-        buffers_(buffers),
-        around_(around),
-        dtype_(stage.ops.front().dtype),
+  TileWriter(const Program& whole, std::size_t number, std::int64_t tile_rows)
+      : number_(number),
+        stage_(whole.stages[number]),
+        buffers_(whole.buffers),
+        lives_(whole.lives),
+        dtype_(stage_.ops.front().dtype),
         kernels_(lane_kernels(dtype_)),
         element_bytes_(static_cast<std::int64_t>(c10::elementSize(dtype_))),
-        program_{stage.ops.front().rows, tile_rows} {
+        program_{stage_.ops.front().rows, tile_rows} {
     std::map<std::size_t, const RowOp*> last_use;
-    for (const auto& op : stage.ops)
+    for (const auto& op : stage_.ops)
       op.for_each_region(
           [&](const Region& region, bool, bool) { last_use[region.buffer()] = &op; });
-    for (const auto& op : stage.ops) {
+    for (const auto& op : stage_.ops) {
       if (op.kind == RowOp::Kind::map) map(op);
       else op.kind == RowOp::Kind::product ? product(op) : sum(op);
       for (const auto start : std::exchange(brief_, {})) passing_.give_back(start);
@@ -80,7 +74,7 @@ class TileWriter {
     step.out = in_lanes(op.out, /*overwrites=*/true);
     program_.steps.push_back(step);
     row_cost_ += op.out.columns *
-                 (op.primitive >= Primitive::root && op.primitive <= Primitive::sigmoid ? 20 : 3);
+                 (op.primitive >= Primitive::root && op.primitive < Primitive::add ? 20 : 3);
   }
 
   void product(const RowOp& op) {
@@ -165,7 +159,8 @@ class TileWriter {
     }
     if (!tiles_.contains(buffer)) {
       const auto tile = tiles_[buffer] = tile_of(width(buffer));
-      if (around_.before(buffer) && !(overwrites && region.columns == width(buffer))) {
+      if (lives_[buffer].has_values_before(number_) &&
+          !(overwrites && region.columns == width(buffer))) {
         program_.steps.push_back({kernels_.load, tile, {in_memory(buffer)}, width(buffer)});
         note_traffic(buffer);
       }
@@ -177,7 +172,7 @@ class TileWriter {
   void put_away(std::size_t buffer) {
     const auto tile = tiles_.extract(buffer);
     if (!tile) return;
-    if (stage_.uses.at(buffer).is_written && around_.after(buffer)) {
+    if (stage_.uses.at(buffer).is_written && lives_[buffer].is_needed_after(number_)) {
       program_.steps.push_back({kernels_.store, in_memory(buffer), {tile.mapped()}, width(buffer)});
       note_traffic(buffer);
     }
@@ -220,9 +215,10 @@ class TileWriter {
     program_.part_bytes = size * element_bytes_;
   }
 
+  std::size_t number_;
   const Stage& stage_;
   const std::vector<Buffer>& buffers_;
-  const Surroundings& around_;
+  const std::vector<Life>& lives_;
   torch::Dtype dtype_;
   const LaneKernels& kernels_;
   std::int64_t element_bytes_;

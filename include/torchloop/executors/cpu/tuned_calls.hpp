@@ -49,6 +49,7 @@ class NarrowAttention {
     const auto factor =
         static_cast<float>(scale.isNone() ? 1 / std::sqrt(width) : scale.toDouble());
     ThreadedWork(tensors[0].size(0) * heads).run([&](std::int64_t number) {
+      const MaskedTraps masked;
       const auto matrix = [&](std::size_t i) -> AttentionHead::Matrix {
         if (i >= tensors.size()) return {};
         const auto& all = tensors[i];

@@ -146,7 +146,7 @@ inline std::shared_ptr<Capturer> find_capturer(c10::Device device) {
   return std::make_shared<CudaCapturer>(device);
 #else
   fail(
-      "captured: this program was built without CUDA's headers; set CUDA_HOME and run CMake again");
+      "compiled: this program was built without CUDA's headers; set CUDA_HOME and run CMake again");
 #endif
 }
 

@@ -34,7 +34,7 @@ void despite_stale_nodes(Context& context, const std::function<void()>& capture)
     capture();
   } else {
     fail(
-        "captured: a tensor that was computed from the weights outside this step still has its "
+        "compiled: a tensor that was computed from the weights outside this step still has its "
         "autograd "
         "graph, as after `auto y = net(x);`. Compute it under torch::NoGradGuard, detach it, or "
         "use "

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <torchloop/compile/fusion.hpp>
+#include <torchloop/compile/lowering.hpp>
+#include <torchloop/compile/space.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Drops each stage whose results nothing uses, unless it draws numbers or may have other effects.
+inline void remove_unused(Program& program) {
+  std::vector<bool> needed;
+  for (const auto& buffer : program.buffers) needed.push_back(buffer.outlives_run());
+  std::vector<Stage> kept;
+  for (auto stage = program.stages.rbegin(); stage != program.stages.rend(); ++stage) {
+    const auto* op = stage->call != nullptr ? stage->call->op() : nullptr;
+    const bool has_effects = op != nullptr && (op->hasTag(at::Tag::nondeterministic_seeded) ||
+                                               stage->call->outputs.empty() ||
+                                               !op->schema().name().starts_with("aten::"));
+    const auto makes_needed = [&](const auto& use) {
+      return use.second.is_written && needed[use.first];
+    };
+    if (!has_effects && std::ranges::none_of(stage->uses, makes_needed)) continue;
+    for (const auto& use : stage->uses) needed[use.first] = true;
+    kept.push_back(std::move(*stage));
+  }
+  std::ranges::reverse(kept);
+  program.stages = std::move(kept);
+}
+
+inline std::vector<Life> lives_in(const Program& program) {
+  std::vector<Life> lives(program.buffers.size());
+  for (std::size_t i = 0; const auto& stage : program.stages) {
+    for (const auto& use : stage.uses) {
+      lives[use.first].first = std::min(lives[use.first].first, i + 1);
+      lives[use.first].last = i;
+    }
+    for (const auto slot : stage.call != nullptr ? stage.call->outputs : std::vector<Slot>()) {
+      if (slot != Trace::no_slot) lives[program.trace.views[slot].buffer].is_from_call = true;
+    }
+    ++i;
+  }
+  for (std::size_t i = 0; i < lives.size(); ++i) {
+    if (program.buffers[i].kind != Buffer::Kind::made) lives[i].first = 0;
+    if (program.buffers[i].outlives_run()) lives[i].last = program.stages.size();
+  }
+  return lives;
+}
+
+/// Gives a place in one workspace to each buffer that goes from stage to stage, unless LibTorch
+/// allocates it. Those that are not in use together may get the same.
+inline void plan_memory(Program& program) {
+  constexpr std::int64_t cache_line = 64;
+  auto& lives = program.lives = lives_in(program);
+  Space space;
+  for (std::size_t i = 0; const auto& stage : program.stages) {
+    for (const auto& [buffer, use] : stage.uses) {
+      auto& life = lives[buffer];
+      const bool stays_in_tile = !use.crosses_rows && !life.is_needed_after(i);
+      if (life.is_from_call || life.has_values_before(i) || stays_in_tile) continue;
+      life.place = space.take(
+          round_up(static_cast<std::int64_t>(program.buffers[buffer].bytes) + 1, cache_line));
+    }
+    for (const auto& use : stage.uses) {
+      if (const auto& life = lives[use.first]; life.place && !life.is_needed_after(i))
+        space.give_back(*life.place);
+    }
+    ++i;
+  }
+  program.bytes = space.size();
+}
+
+/// All passes, in their order. Without `with_kernels`, each call is left to LibTorch.
+inline Program program_of(const Trace& trace, bool with_kernels = true) {
+  Program program(trace);
+  if (with_kernels) lower_to_rows(program);
+  remove_unused(program);
+  fuse_stages(program);
+  plan_memory(program);
+  return program;
+}
+
+}}}  // namespace torchloop::v1::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+#include <torch/optim/optimizer.h>
+#include <torch/utils.h>
+
+#include <torchloop/core/number.hpp>
+#include <torchloop/core/weights.hpp>
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+/// The base of torchloop's optimizers. They can take their rates, and whether to leave an update
+/// out, from tensors. So their updates can be recorded.
+class OwnOptimizer : public torch::optim::Optimizer {
+ public:
+  using Optimizer::Optimizer;
+
+  torch::Tensor step(LossClosure closure = nullptr) override {
+    const torch::AutoGradMode with_gradients(true);
+    auto loss = closure ? closure() : torch::Tensor();
+    update_all({}, {});
+    return loss;
+  }
+
+ private:
+  friend class Descent;
+
+  /// `rates` has one for each group, or none where those of the options hold. Where `skip`, a float
+  /// on the device, is 1, nothing changes.
+  void update_all(const Tensors& rates, const torch::Tensor& skip) {
+    const torch::NoGradGuard no_gradients;
+    for (std::size_t i = 0; auto& group : param_groups_)
+      update_group(group, rates.empty() ? Number(group.options().get_lr()) : Number(rates[i++]),
+                   skip);
+  }
+
+  virtual void update_group(torch::optim::OptimizerParamGroup& group, const Number& rate,
+                            const torch::Tensor& skip) = 0;
+  virtual bool takes_rate_as_tensor() const = 0;
+  virtual void visit_tensors(const torch::optim::OptimizerParamState& state,
+                             c10::function_ref<void(const torch::Tensor&)> visit) const = 0;
+};
+
+}}}  // namespace torchloop::v1::detail
