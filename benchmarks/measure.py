@@ -16,6 +16,9 @@ from typing import Any
 
 PEERS = ["eager", "tuned", "compile", "lightning", "accelerate"]
 JAX = ["jax", "jax_scan"]
+# torch.compile with CUDA graphs.
+REDUCE_OVERHEAD = "reduce_overhead"
+PYTHON_SIDES = [*PEERS, REDUCE_OVERHEAD, *JAX]
 PAIRED = ["unconnected", "two_ranks", "sharded"]
 PYTORCH_RANKS = ["ddp", "zero"]
 RANKS = ["one_process", *PAIRED, *PYTORCH_RANKS]
@@ -27,7 +30,6 @@ TUNING = {
     "cache": "cache",
     "channels_last": "cache",
     "torchloop": "all",
-    "captured": "all",
     "no_autograd": "all",
     "exported": "all",
     "compiled_levers": "all",
@@ -44,6 +46,7 @@ BURSTS = {
     "samples_by_hand": 2,
     "checkpoint": 1,
     "fits": 1,
+    "operations": 3,
     "transformer": 2,
     "cached_transformer": 2,
     "holding": 1,
@@ -157,7 +160,7 @@ class Bench:
     def ask(self, name: str, side: str) -> Answer:
         kind = (
             "python"
-            if side in PEERS + JAX
+            if side in PYTHON_SIDES
             else TUNING.get(side, "none")
             if name in [*STEPS, "gpt2", "limit_flops"]
             else "cache"

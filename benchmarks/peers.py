@@ -15,13 +15,14 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 DISTRIBUTED = ("ddp", "zero")
+TUNED = ("tuned", "compile", "reduce_overhead", *DISTRIBUTED)
 Run = Callable[[int], Tensor]
 
 
@@ -204,7 +205,7 @@ def prepared(
     work = workload(name)
     work.model.to(device)
     work.batch = [tensor.to(device) for tensor in work.batch]
-    if side in ("tuned", "compile", *DISTRIBUTED) and work.batch[0].dim() == 4:
+    if side in TUNED and work.batch[0].dim() == 4:
         work.model.to(memory_format=torch.channels_last)
         work.batch[0] = work.batch[0].to(memory_format=torch.channels_last)
     model = work.model
@@ -217,6 +218,8 @@ def prepared(
         # Its graphs have no second derivatives, so for those only the tracing is left.
         backend = "eager" if work.physics else "inductor"
         compute = torch.compile(work.compute, dynamic=False, backend=backend)
+    if side == "reduce_overhead":
+        compute = torch.compile(work.compute, dynamic=False, mode="reduce-overhead")
     start = {key: value.clone() for key, value in work.model.state_dict().items()}
     return work, lambda: compute(model, work.batch), start
 
@@ -224,9 +227,11 @@ def prepared(
 def measure(case: str) -> dict[str, float | str]:
     name, side, device = case.split("/")
     if side.startswith("jax"):
+        # Otherwise JAX would take any GPU that it finds, and most of its memory.
+        os.environ |= {"JAX_PLATFORMS": device, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         from jax_peers import measure_in_jax
 
-        return {"name": case} | measure_in_jax(name, workload, in_scan=side == "jax_scan")
+        return {"name": case} | measure_in_jax(name, workload, side == "jax_scan", device)
     work, compute, start = prepared(name, side, device)
     work.model.load_state_dict(start)
     steps = work.steps * (10 if device == "cuda" or side in DISTRIBUTED else 1)
@@ -245,7 +250,7 @@ def measure(case: str) -> dict[str, float | str]:
         loss = lightning_loop(work, device, mark)(warm_up + steps)
     else:
         optimizer, backward = (
-            work.optimizer(fused=side in ("tuned", "compile", *DISTRIBUTED) or None),
+            work.optimizer(fused=side in TUNED or None),
             Tensor.backward,
         )
         if side == "zero":
@@ -281,11 +286,9 @@ def main() -> None:
             print(json.dumps(answer), file=answers, flush=True)
         torch.distributed.barrier()
         os._exit(0)  # Gloo's threads sometimes abort the process while Python shuts down.
-    print(
-        json.dumps({name: version(name) for name in ("torch", "lightning", "accelerate", "jax")}),
-        file=answers,
-        flush=True,
-    )
+    versions = {each.name: each.version for each in distributions()}
+    peers = versions.keys() & {"torch", "lightning", "accelerate", "jax"}
+    print(json.dumps({name: versions[name] for name in sorted(peers)}), file=answers, flush=True)
     for line in sys.stdin:
         if line.strip() != "forget":
             print(json.dumps(measure(line.strip())), file=answers, flush=True)

@@ -7,7 +7,18 @@ import platform
 from itertools import product
 from pathlib import Path
 
-from measure import JAX, PEERS, RANKS, STEPS, Bench, Estimate, export_models, require_agreement
+from measure import (
+    JAX,
+    PEERS,
+    PYTHON_SIDES,
+    RANKS,
+    REDUCE_OVERHEAD,
+    STEPS,
+    Bench,
+    Estimate,
+    export_models,
+    require_agreement,
+)
 
 PARTS = "sgd adam adamw loader accumulator device_guard transfer save_weights load_weights checkpoint".split()
 DATA = ["mapped", "stream"]
@@ -17,7 +28,15 @@ STREAM_SAMPLES = 10_000
 CONVOLUTIONAL = ["cnn", "unet"]
 GPT2 = ["eager", "tuned", "untuned", "torchloop"]
 GPT2_TOKENS = 4 * 64
-GROWTH = ["samples", "samples_by_hand", "tensors", "tensors_by_hand", "updates", "fits"]
+GROWTH = [
+    "samples",
+    "samples_by_hand",
+    "tensors",
+    "tensors_by_hand",
+    "updates",
+    "fits",
+    "operations",
+]
 LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 # A step's arithmetic as PyTorch's FlopCounterMode counts it, and for linreg the least that it must
 # read: its inputs twice and its targets once.
@@ -38,6 +57,11 @@ def table(heading: Row, rows: list[Row]) -> None:
     print()
 
 
+def runs_on(peer: str, name: str) -> bool:
+    """torch.compile's graphs have no second derivatives."""
+    return name not in {"jax_scan": CONVOLUTIONAL, REDUCE_OVERHEAD: ["pinn"]}.get(peer, [])
+
+
 def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.ranks:
         return dict.fromkeys(("mlp", "cnn", "unet"), RANKS)
@@ -50,12 +74,11 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.levers:
         return {name: ["plain", *LEVERS] + ["no_autograd"] * (name == "tiny") for name in STEPS}
     if flags.steps is not None:
-        replayed = ["captured"] if flags.device == "cuda" else ["compiled_levers"]
         return {
-            name: ["plain", "torchloop", "compiled", *replayed]
-            for name in STEPS
-            if flags.steps in ("", name)
-        }
+            name: ["plain", "torchloop", "compiled", "compiled_levers"]
+            + [peer for peer in flags.only or [] if runs_on(peer, name)]
+            for name in flags.steps or STEPS
+        } | ({} if flags.steps else {"operations": ["once", "tenfold"]})
     if flags.exported:
         return {"unet": ["torchloop", "exported"], "gpt2": GPT2}
     if flags.peers:
@@ -65,8 +88,7 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
                 "torchloop",
                 "compiled",
                 "compiled_levers",
-                *PEERS,
-                *JAX[: 1 if name in CONVOLUTIONAL else 2],
+                *(peer for peer in PEERS + JAX if runs_on(peer, name)),
             ]
             for name in STEPS
         } | {"gpt2": GPT2}
@@ -75,11 +97,7 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
         for name in STEPS + PARTS + DATA
     }
     for name in STEPS:
-        plan[name] = (
-            ["untuned"] * (name in ("tiny", "mlp"))
-            + plan[name]
-            + ["captured"] * (flags.device == "cuda")
-        )
+        plan[name] = ["untuned"] * (name in ("tiny", "mlp")) + plan[name]
     return (
         plan
         | {name: ["once", "tenfold"] for name in GROWTH}
@@ -103,11 +121,11 @@ def print_comparisons(bench: Bench) -> None:
     for name in bench.turns:
         for pair in [
             ("plain", "torchloop"),
-            ("plain", "captured"),
             ("plain", "compiled"),
             ("torchloop", "compiled"),
             ("torchloop", "compiled_levers"),
             ("torchloop", "no_autograd"),
+            *product((REDUCE_OVERHEAD, *JAX), ["compiled"]),
             ("exported", "torchloop"),
             ("tenfold", "once"),
             ("recomputed", "kept"),
@@ -150,7 +168,7 @@ def print_tokens_a_second(bench: Bench) -> None:
 
 def print_cost_of_compiling(bench: Bench) -> None:
     rows = []
-    for name in bench.turns:
+    for name in filter(STEPS.__contains__, bench.turns):
         compiled, ordinary = (bench.alone(name, side) for side in ("compiled", "fused"))
         seconds = compiled["set_up_s"] - ordinary["set_up_s"]
         peaks = [f"{compiled[key]:.0f} / {ordinary[key]:.0f}" for key in ("process_mb", "whole_mb")]
@@ -238,11 +256,10 @@ def main() -> None:
     )
     kind.add_argument(
         "--steps",
-        nargs="?",
-        const="",
-        choices=["", *STEPS],
+        nargs="*",
+        choices=STEPS,
         metavar="NAME",
-        help="the steps alone, or one; with what compiling costs",
+        help="the steps alone, or some; with what compiling costs",
     )
     kind.add_argument("--data", action="store_true", help="mapped files and streams alone")
     kind.add_argument(
@@ -260,9 +277,9 @@ def main() -> None:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=PEERS + JAX,
+        choices=PYTHON_SIDES,
         metavar="PEER",
-        help="with --peers, leave the others out",
+        help="with --peers, leave the others out; with --steps, add these",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(

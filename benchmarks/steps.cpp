@@ -3,7 +3,6 @@
 #include <torch/torch.h>
 #include <unistd.h>
 
-#include <torchloop/captured.hpp>
 #include <torchloop/compiled.hpp>
 #include <torchloop/torchloop.hpp>
 
@@ -73,7 +72,7 @@ struct Levers {
   /// torchloop's optimizer and loss, and not LibTorch's.
   bool fused = true;
   bool channels_last = true;
-  bool captured = false;
+
   bool compiled = false;
   bool sharded = false;
   /// Whether each process trains by itself on its share of the batch.
@@ -120,9 +119,7 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
     if (levers.compiled) *last = loss.detach();
   };
   if (levers.compiled) return compiled_trial(rt, step, last, work.batch, setting.compared);
-  const auto trainer = levers.captured
-                           ? std::make_shared<tl::Trainer<Tensors>>(rt, tl::captured(step))
-                           : std::make_shared<tl::Trainer<Tensors>>(rt, step);
+  const auto trainer = std::make_shared<tl::Trainer<Tensors>>(rt, step);
   const auto history = std::make_shared<tl::History>();
   return {[=, batch = work.batch](std::int64_t steps) {
             all.sum(0);  // unconnected processes start together too
@@ -173,6 +170,29 @@ Trial latency(const Setting& setting) {
   return trial;
 }
 
+/// The first step of an unrolled RNN, which is recorded, planned and checked. Each of its rounds
+/// has eleven operations, forward and backward.
+auto compiling(std::int64_t operations) {
+  return [=](const Setting& setting) {
+    const auto rounds = (setting.small ? operations / 50 : operations) / 11;
+    const auto updates = std::make_shared<std::int64_t>();
+    const auto compile = [=] {
+      const tl::Runtime rt({.device = setting.device});
+      const auto layer = rt.model("layer", nn::Linear(32, 32));
+      const auto opt = rt.optimizer<tl::SGD>("opt", layer);
+      const auto step = [&](tl::Step& context, const tl::Batch& batch) {
+        auto state = batch.input;
+        for (std::int64_t round = 0; round < rounds; ++round)
+          state = (layer(state) + batch.input).tanh() / 2;
+        context.minimize(opt, state.square().mean());
+      };
+      tl::Trainer(rt, tl::compiled(step)).step({torch::ones({16, 32})});
+      *updates = opt.updates();
+    };
+    return repeating(compile, [=] { return static_cast<double>(*updates); });
+  };
+}
+
 }  // namespace
 
 std::vector<Case> step_cases() {
@@ -203,10 +223,12 @@ std::vector<Case> step_cases() {
       add("sharded", {.sharded = true}, Tuning::all);
       add("unconnected", {.unconnected = true}, Tuning::all);
     }
-    add("captured", {.captured = true}, Tuning::all);
+
     add("compiled", {.channels_last = false, .compiled = true}, Tuning::none);
     add("compiled_levers", {.compiled = true}, Tuning::all);
   }
+  cases.push_back({"operations", "once", 1, compiling(1000)});
+  cases.push_back({"operations", "tenfold", 1, compiling(10'000)});
   cases.push_back({"latency", "compiled", 4000, latency});
   cases.push_back({"overhead", "compiled", 20000, overhead});
   cases.push_back({"tiny", "no_autograd", 200, tiny_without_autograd, Tuning::all});
