@@ -9,8 +9,11 @@ add_compile_definitions(TORCHLOOP_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 file(CONFIGURE OUTPUT without_backends.cpp CONTENT
      "#define WITHOUT_BACKENDS\n#include \"tests/support/everything.cpp\"\n")
-add_executable(two_units support/everything.cpp ${CMAKE_CURRENT_BINARY_DIR}/without_backends.cpp)
-target_link_libraries(two_units PRIVATE program_files)
+add_library(unit_without_backends OBJECT ${CMAKE_CURRENT_BINARY_DIR}/without_backends.cpp)
+target_link_libraries(unit_without_backends PRIVATE program_files)
+target_precompile_headers(unit_without_backends REUSE_FROM libtorch_header)
+add_executable(two_units support/everything.cpp)
+target_link_libraries(two_units PRIVATE program_files unit_without_backends)
 
 add_executable(release_0_1 compat/release_0_1.cpp)
 torchloop_program(release_0_1)

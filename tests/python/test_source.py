@@ -11,15 +11,15 @@ LIBRARY = ROOT / "include/torchloop"
 LAYERS = [
     ["core"],
     ["device"],
-    ["autograd"],
-    ["cpu", "data", "graph", "metrics", "io"],
-    ["distributed", "pt2"],
-    ["optim"],
-    ["checkpoint", "plan"],
+    ["hooks"],
+    ["recompute"],
+    ["data", "graph", "metrics", "io"],
+    ["compile", "distributed", "models"],
+    ["executors", "optim"],
+    ["checkpoint"],
     ["runtime"],
     ["train"],
     ["callbacks"],
-    ["backends"],
 ]
 ROW = {folder: row for row, folders in enumerate(LAYERS) for folder in folders}
 PRELUDE = "#include <torchloop/torchloop.hpp>\nnamespace tl = torchloop;\nusing namespace torch;\n"
@@ -47,21 +47,30 @@ def compile_text(folder, text, precompiled=True, status=0):
 
 
 def test_each_folder_includes_only_from_the_rows_above_it():
-    headers = list(LIBRARY.glob("*/*.hpp"))
-    assert {path.parent.name for path in headers} == ROW.keys()
-    for path in headers:
+    folders = {path: path.relative_to(LIBRARY).parts[0] for path in LIBRARY.glob("*/**/*.hpp")}
+    assert set(folders.values()) == ROW.keys()
+    for path, folder in folders.items():
         for name in includes(path):
             assert name != "torch/torch.h", path
             if name.startswith("torchloop/"):
                 other = name.split("/")[1]
-                assert other == path.parent.name or ROW[other] < ROW[path.parent.name], (
-                    f"{path}: {name}"
-                )
-    assert not [
-        name
-        for name in includes(LIBRARY / "torchloop.hpp")
-        if re.search("backends|captured|compiled|distributed|exported|script", name)
-    ]
+                assert other == folder or ROW[other] < ROW[folder], f"{path}: {name}"
+
+
+def test_the_main_header_leaves_out_what_is_opt_in():
+    found, open_names = set(), ["torchloop/torchloop.hpp"]
+    while open_names:
+        name = open_names.pop()
+        if name.startswith("torchloop/") and name not in found:
+            found.add(name)
+            open_names += includes(LIBRARY.parent / name)
+    assert not [name for name in found if re.search("executors|models/|mpi|nccl", name)]
+
+
+def test_only_hooks_register_with_libtorch():
+    registers = r"torch::Library|registerImpl|SetCPUAllocator|set_default_engine|register_hook"
+    for path in LIBRARY.rglob("*.hpp"):
+        assert path.parent.name == "hooks" or not re.search(registers, path.read_text()), path
 
 
 def test_the_examples_include_only_public_headers():
@@ -76,7 +85,10 @@ def test_callbacks_use_only_what_users_have():
 
 
 def headers_that_the_build_starts_with():
-    units = includes(ROOT / "tests/support/everything.cpp")[:2]
+    units = [
+        includes(ROOT / "tests/support/everything.cpp")[0],
+        includes(LIBRARY / "captured.hpp")[0],
+    ]
     library = [
         includes(path)[0] for path in (ROOT / "cmake/precompiled.cpp", LIBRARY / "torchloop.hpp")
     ]

@@ -5,13 +5,11 @@
 #undef TORCHLOOP_WITH_CUDA
 #undef TORCHLOOP_WITH_MPI
 #undef TORCHLOOP_WITH_NCCL
-// Each unit also shows that its first header compiles alone.
-#include <torchloop/captured.hpp>
 #else
-#include <torchloop/compiled.hpp>
+// It also shows that this header, which is compiled.hpp and a few lines, compiles alone.
+#include <torchloop/captured.hpp>
 #endif
 
-#include <iostream>
 #include <torchloop/accumulator.hpp>
 #include <torchloop/captured.hpp>
 #include <torchloop/compiled.hpp>

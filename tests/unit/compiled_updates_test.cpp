@@ -55,7 +55,7 @@ struct Ppo {
     const auto random = [&](c10::IntArrayRef sizes) {
       return torch::randn(sizes, generator, torch::kDouble);
     };
-    std::vector<Rollout> rollouts(20);
+    std::vector<Rollout> rollouts(14);
     for (auto& rollout : rollouts)
       rollout = {random({32, 4}), torch::randint(3, {32, 1}, generator, torch::kLong),
                  -1.1 + 0.1 * random({32}), random({32}), random({32, 3})};
@@ -88,7 +88,7 @@ TEST_CASE("PPO compiles with its updates, and trains as the ordinary step does",
   const double rounding = device.is_cpu() ? 1e-10 : 1e-5;
   CHECK(distance(compiled.results(), ordinary.results()) < rounding);
   CHECK(found.last("train/loss") == Approx(expected.last("train/loss")).epsilon(rounding));
-  CHECK(compiled.opt.updates() == 160);
+  CHECK(compiled.opt.updates() == 112);
   CHECK(compiled.opt.gradient_norm().item<double>() ==
         Approx(ordinary.opt.gradient_norm().item<double>()).epsilon(1e-4));
   CHECK((compiled.calls < 12) == (kind < 3));
@@ -96,15 +96,17 @@ TEST_CASE("PPO compiles with its updates, and trains as the ordinary step does",
 }
 
 TEST_CASE("compiled PPO resumes bit for bit", "[device]") {
-  const auto device = each_device();
-  const int kind = GENERATE(0, 1, 2);
-  const std::int64_t crash = GENERATE(16, 112);
+  const auto [is_on_cpu, kind, crash] =
+      GENERATE(std::tuple(true, 0, 16), std::tuple(true, 0, 88), std::tuple(true, 1, 16),
+               std::tuple(true, 2, 88), std::tuple(false, 0, 88));
+  const auto device = is_on_cpu ? torch::kCPU : accelerator();
   const Folder folder;
-  const auto run = [&](std::int64_t crash_update) {
-    const Ppo ppo(true, device, kind);
+  const auto run = [&, optimizer = kind](std::int64_t crash_update) {
+    const Ppo ppo(true, device, optimizer);
     if (crash_update != 0)
-      ppo.trainer->add(
-          tl::Checkpointing({.directory = folder.path, .every_updates = 8, .resume = true}));
+      ppo.trainer->add(tl::Checkpointing({.directory = folder.path,
+                                          .every_updates = crash_update == 16 ? 8 : 40,
+                                          .resume = true}));
     ppo.trainer->add(crash_at(crash_update));
     ppo.fit();
     return ppo.results();

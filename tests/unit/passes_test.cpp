@@ -57,6 +57,20 @@ TEST_CASE("a trace has no views, and knows what each buffer is") {
   CHECK(total.item<double>() == 0);
 }
 
+TEST_CASE("skip_last_copies reads a number from its source, unless that changes later") {
+  const bool changes = GENERATE(false, true);
+  const Traced traced([&](const Tensor& x) {
+    const auto sum = x.sum();
+    auto copy = sum.clone();
+    if (changes) sum.add_(1);
+    return copy;
+  });
+  compiler::Program program(traced.trace());
+  compiler::skip_last_copies(program);
+  compiler::remove_unused(program);
+  CHECK(outline_of(program) == (changes ? "[sum] [clone]" : "[sum]"));
+}
+
 TEST_CASE("lower_to_rows replaces the calls that have kernels, and says why the others stay") {
   const Traced traced([](const Tensor& x) { return torch::silu(x).cumsum(0).to(torch::kDouble); });
   compiler::Program program(traced.trace());

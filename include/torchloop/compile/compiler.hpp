@@ -49,6 +49,7 @@ class Compiler {
   /// Does what the function does. Returns whether a plan did it.
   bool run(Key& key, const Call& call) {
     add_layouts(key, call.inputs);
+    if (!is_trusted_) key.push_back(at::get_num_threads());  // by which a plan splits its sums
     auto failed = c10::make_scope_exit([this] { drop_plans(); });
     const bool by_plan = run(entry_for(key), call);
     failed.release();
@@ -80,7 +81,6 @@ class Compiler {
   static constexpr std::size_t most_keys = 32;
 
   static void add_layouts(Key& key, const Tensors& inputs) {
-    key.push_back(at::get_num_threads());
     for (const auto& tensor : inputs) {
       key.push_back(tensor.defined() ? tensor.dim() : -1);
       if (!tensor.defined()) continue;

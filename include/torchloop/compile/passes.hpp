@@ -6,6 +6,29 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// Has a number that is only a copy, as those of late actions are, be read from its source, where
+/// nothing changes either one later.
+inline void skip_last_copies(Program& program) {
+  auto& buffers = program.buffers;
+  std::map<std::size_t, bool> later;  // the buffers that later calls use, and whether they write
+  for (auto stage = program.stages.rbegin(); stage != program.stages.rend(); ++stage) {
+    if (const auto& node = *stage->call;
+        node.op()->schema().name() == "aten::clone" && node.inputs[0].has_slot()) {
+      const auto &from = program.trace.views[node.inputs[0].slot],
+                 &to = program.trace.views[node.outputs[0]];
+      if (to.sizes.empty() && from.offset == 0 && !from.negated && !from.conjugated &&
+          buffers[to.buffer].is_result && buffers[from.buffer].kind == Buffer::Kind::made &&
+          buffers[from.buffer].bytes == buffers[to.buffer].bytes && !later[from.buffer] &&
+          !later.contains(to.buffer)) {
+        program.aliases[to.buffer] = from.buffer;
+        buffers[to.buffer].is_result = false;
+        buffers[from.buffer].is_result = true;
+      }
+    }
+    for (const auto& [buffer, use] : stage->uses) later[buffer] = later[buffer] || use.is_written;
+  }
+}
+
 /// Drops each stage whose results nothing uses, unless it draws numbers or may have other effects.
 inline void remove_unused(Program& program) {
   std::vector<bool> needed;
@@ -72,6 +95,7 @@ inline void plan_memory(Program& program) {
 /// All passes, in their order. Without `with_kernels`, each call is left to LibTorch.
 inline Program program_of(const Trace& trace, bool with_kernels = true) {
   Program program(trace);
+  if (with_kernels) skip_last_copies(program);
   if (with_kernels) lower_to_rows(program);
   remove_unused(program);
   fuse_stages(program);

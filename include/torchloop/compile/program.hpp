@@ -55,6 +55,8 @@ struct Program {
   /// The trace's, and then those that passes have added.
   std::vector<Buffer> buffers;
   std::vector<Stage> stages;
+  /// From `skip_last_copies`: the results that are to be read from another buffer.
+  std::map<std::size_t, std::size_t> aliases;
   /// From `plan_memory`: one for each buffer, and the size of the workspace.
   std::vector<Life> lives;
   std::int64_t bytes = 0;

@@ -181,12 +181,16 @@ inline std::optional<std::size_t> terminal_columns() {
   return size.ws_col > 0 ? size.ws_col : 80;
 }
 
-/// While it lives, no floating-point exception traps on this thread or leaves its flag set.
+/// While it lives, no floating-point exception traps on this thread.
 class [[nodiscard]] MaskedTraps {
  public:
 #ifdef __x86_64__  // where the standard calls take as long as a small step's kernels
-  MaskedTraps() { _mm_setcsr(before_ | _MM_MASK_MASK); }
-  ~MaskedTraps() { _mm_setcsr(before_); }
+  MaskedTraps() {
+    if (traps()) _mm_setcsr(before_ | _MM_MASK_MASK);
+  }
+  ~MaskedTraps() {
+    if (traps()) _mm_setcsr(before_);
+  }
 #else
   MaskedTraps() { std::feholdexcept(&before_); }
   ~MaskedTraps() { std::fesetenv(&before_); }
@@ -196,6 +200,8 @@ class [[nodiscard]] MaskedTraps {
 
  private:
 #ifdef __x86_64__
+  bool traps() const { return (before_ & _MM_MASK_MASK) != _MM_MASK_MASK; }
+
   unsigned before_ = _mm_getcsr();
 #else
   std::fenv_t before_{};

@@ -54,11 +54,17 @@ class WeightedGradients {
 
   void begin(const torch::optim::Optimizer& optimizer) {
     if (pending_) return;
-    parameters_ = trainable_parameters(optimizer);
-
+    // The list is mostly the last one, and copying a handle takes two atomic operations.
+    std::size_t count = 0;
     for (const auto& group : optimizer.param_groups()) {
-      for (const auto& parameter : group.params()) parameter.mutable_grad().reset();
+      for (const auto& parameter : group.params()) {
+        parameter.mutable_grad().reset();
+        if (!parameter.requires_grad()) continue;
+        if (count == parameters_.size()) parameters_.emplace_back();
+        if (auto& own = parameters_[count++]; !own.is_same(parameter)) own = parameter;
+      }
     }
+    parameters_.resize(count);
     pending_ = true;
   }
 
@@ -146,7 +152,8 @@ class WeightedGradients {
     for (const auto& parameter : parameters_) {
       auto& gradient = parameter.mutable_grad();
       if (!gradient.defined()) continue;
-      gradients.push_back(gradient = plain_gradient(gradient));
+      if (!borrows_) gradient = plain_gradient(gradient);
+      gradients.push_back(gradient);
     }
     return gradients;
   }

@@ -59,7 +59,7 @@ class Updater {
       return sum.mean({});
     };
     if (const auto gradients = sum.mean(sums); !gradients.empty()) apply(gradients, again);
-    sum.drop_gradients();
+    if (sum.shares_parameters) sum.drop_gradients();  // while the parameters hold them
   }
 
   std::string description() {

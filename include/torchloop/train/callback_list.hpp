@@ -18,6 +18,8 @@ class CallbackList {
  public:
   using Hook = void (Callback::*)(Run&);
 
+  bool empty() const { return list_.empty(); }
+
   /// One that a loaded checkpoint has state for gets that state.
   void add(std::shared_ptr<Callback> callback) {
     require(callback != nullptr, "add: the callback is null");

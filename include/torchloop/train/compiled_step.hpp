@@ -29,6 +29,7 @@ class CompiledStep {
   void operator()(Step& step, B batch) {
     const auto layout = detail::LayoutWalk::write(batch);
     std::vector<torch::Tensor> tensors;
+    tensors.reserve(4);
     detail::for_each_slot(
         batch, [&](torch::Tensor& tensor) { tensors.push_back(std::exchange(tensor, {})); });
     const auto make_body = [&] {

@@ -68,7 +68,8 @@ class Loop {
     counters_.position.samples += batch.info.group_samples;
     counters_.epoch_is_complete = batch.info.last;
     counters_.stream = fit_.train->save();
-    if (updated) trainer_.commit();
+    // With no hook that could throw, the commit after the update is enough.
+    if (updated && !(update_is_due && trainer_.callbacks.empty())) trainer_.commit();
     trainer_.notify(&Callback::on_batch_end);
     if (update_is_due) after_update();
   }

@@ -34,6 +34,7 @@ class CpuPlan final : public Plan {
       if (const auto place = program.lives[i].place) places_.emplace_back(i, *place);
       (buffer.kind == Buffer::Kind::made ? own_ : elsewhere_).push_back(i++);
     }
+    for (const auto& [copy, source] : program.aliases) storages_[copy] = storages_[source];
     bases_.resize(storages_.size());
     bytes_ = scratch_ = program.bytes;
     for (std::size_t i = 0; i < program.stages.size(); ++i) add_step(program, i, with_kernels);

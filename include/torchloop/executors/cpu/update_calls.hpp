@@ -87,10 +87,14 @@ class UpdateCall {
     };
   }
 
+  /// 1 - e^x, which is 1 for most of a run.
+  static double correction(double x) { return x < -40 ? 1 : -std::expm1(x); }
+
   DirectCall adam(bool decouples) const {
     const double decay = number("weight_decay");
     return [step = AdamStep{number("beta1"), number("beta2"), number("eps"), 0, 0, 1,
                             decouples ? 0 : decay},
+            log_beta1 = std::log(number("beta1")), log_beta2 = std::log(number("beta2")),
             decay = decouples ? decay : 0, weights = places("self"), gradients = places("grads"),
             means = places("exp_avgs"), squares = places("exp_avg_sqs"),
             counts = places("state_steps"), rate = places("lr").front(),
@@ -101,8 +105,8 @@ class UpdateCall {
       double count = -1;  // which most weights have in common
       for (std::size_t i = 0; i < weights.size(); ++i) {
         if (const double own = counts[i].read(bases); own != std::exchange(count, own)) {
-          step.size = lr / (1 - std::pow(step.beta1, count));
-          step.second_correction = 1 / std::sqrt(1 - std::pow(step.beta2, count));
+          step.size = lr / correction(log_beta1 * count);
+          step.second_correction = 1 / std::sqrt(correction(log_beta2 * count));
         }
         lane_kernels(weights[i].dtype)
             .adam(step, weights[i].in(bases), gradients[i].in(bases), means[i].in(bases),
