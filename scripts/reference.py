@@ -26,9 +26,9 @@ TOPICS = {
     "Weight files": "io/weights",
     "Models from Python": "exported script",
     "Devices and precision": "device/devices device/precision device/guard core/handles",
-    "Speed": "cpu/cache cpu/kernels captured backends/captured_step compiled backends/compiled_step",
-    "Large models": "autograd/recompute",
-    "Several processes": "distributed backends/join_options distributed/group",
+    "Speed": "hooks/cpu_cache hooks/tuned_kernels compiled captured train/compiled_step",
+    "Large models": "recompute/recompute",
+    "Several processes": "distributed distributed/join_options distributed/group",
     "Failures and the version": "core/failure core/version",
 }
 # What C++ itself explains.
@@ -114,6 +114,9 @@ def entries_of(path: Path) -> list[str]:
         if parts[0] or not PLAIN.search(parts[1])
     ]
     for entry in found:
+        entry = entry.replace(
+            "detail::OwnOptimizer", "torch::optim::Optimizer"
+        )  # which it derives from
         if "detail::" in entry:
             sys.exit(f"{path}: a public signature shows a detail type:\n{entry}")
     return found

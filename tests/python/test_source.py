@@ -64,7 +64,7 @@ def test_the_main_header_leaves_out_what_is_opt_in():
         if name.startswith("torchloop/") and name not in found:
             found.add(name)
             open_names += includes(LIBRARY.parent / name)
-    assert not [name for name in found if re.search("executors|models/|mpi|nccl", name)]
+    assert not [name for name in found if re.search("executors|models/|/mpi|/nccl", name)]
 
 
 def test_only_hooks_register_with_libtorch():
@@ -138,7 +138,7 @@ def test_the_manual_lists_every_warning():
         "".join(re.findall(r'"((?:\\.|[^"\\])*)"', call))
         for path in LIBRARY.rglob("*.hpp")
         for call in re.findall(
-            r"(?:TORCH_WARN|warnings\.give|  warn_once)\((.*?)\);\n", path.read_text(), re.DOTALL
+            r"(?:TORCH_WARN|warnings_?\.give|  warn_once)\((.*?)\);\n", path.read_text(), re.DOTALL
         )
     ]
     texts = [text for text in calls if text]

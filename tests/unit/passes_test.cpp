@@ -14,7 +14,6 @@ namespace compiler = tl::detail;
 struct Traced {
   explicit Traced(const std::function<Tensor(const Tensor&)>& function,
                   const Tensor& input = torch::ones({32, 8})) {
-    REQUIRE(compiler::Interception::is_available());
     recording = std::make_unique<compiler::Recording>(
         [&](const Tensors& inputs) { result = function(inputs[0]); }, Tensors{input}, torch::kCPU,
         compiler::ThreadMode::Run::real, nullptr);

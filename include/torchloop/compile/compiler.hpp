@@ -194,9 +194,10 @@ class Compiler {
                   "leaves to the program into tensors that were made before it"));
   }
 
-  /// After an exception: a capture that failed has spoilt the others, and a step that ran out of
-  /// memory can use theirs.
+  /// After an exception on an accelerator: a capture that failed has spoilt the others, and a step
+  /// that ran out of memory can use theirs.
   void drop_plans() {
+    if (executor_->warm_ups() == 0) return;
     for (auto& each : entries_) each.second.drop_plan();
   }
 

@@ -41,8 +41,14 @@ class Recording {
       autograd.set_multithreading_enabled(false);
       const auto traced = [&] { tracer.watch([&] { function(inputs); }); };
       const auto watched = [&] { device.is_cpu() ? changes.watch(traced) : traced(); };
-      if (run == ThreadMode::Run::capture) traced();
-      else draws.watch(device, watched, earlier != nullptr ? &earlier->draws : nullptr);
+      if (!Interception::is_available()) {
+        mode.note_obstacle("another library has the dispatch key that records it");
+        function(inputs);
+      } else if (run == ThreadMode::Run::capture) {
+        traced();
+      } else {
+        draws.watch(device, watched, earlier != nullptr ? &earlier->draws : nullptr);
+      }
       if (draws.were_steered()) mode.note_obstacle("it seeds a generator, or sets its state");
       if (host.obstacle.empty()) add_results(tracer);
     } catch (...) {

@@ -113,23 +113,4 @@ struct Replica {
   int fits_training = 0;
 };
 
-/// The models' buffers as they were, for taking a forward pass back.
-class SavedBuffers {
- public:
-  /// With `but_synced`, the statistics that the whole group has computed stay.
-  explicit SavedBuffers(const Replica& replica, bool but_synced = false) {
-    for (const auto& buffer : replica.models.buffers()) {
-      if (but_synced && replica.synced_norms && replica.synced_norms->is_statistic(buffer))
-        continue;
-      saved_.emplace_back(buffer, buffer.detach().clone());
-    }
-  }
-  void restore() const {
-    for (const auto& [buffer, values] : saved_) overwrite(buffer, values);
-  }
-
- private:
-  std::vector<std::pair<torch::Tensor, torch::Tensor>> saved_;
-};
-
 }}}  // namespace torchloop::v1::detail

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <torchloop/checkpoint/bookmark.hpp>
 #include <torchloop/data/batch_stream.hpp>
 #include <torchloop/runtime/model.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
@@ -75,8 +76,7 @@ class MicroBatcher {
   /// What the kept batches may have changed, as it was before them.
   struct Start {
     Tally tally, recent;
-    SavedBuffers buffers;
-    State random;
+    Bookmark bookmark;
     RuntimeState::UpdateCounts updates;
   };
 
@@ -109,7 +109,7 @@ class MicroBatcher {
     const auto& replica = *state.runtime->replica;
     if (!start_) {
       start_.emplace(Start{*state.tally, state.recent != nullptr ? *state.recent : Tally(),
-                           SavedBuffers(replica), random_state(replica.device),
+                           Bookmark(replica.models.buffers(), replica.device),
                            state.runtime->update_counts()});
     }
     bool again = false;
@@ -130,8 +130,7 @@ class MicroBatcher {
         if (state.training) state.runtime->discard_pending();
         *state.tally = start_->tally;
         if (state.recent != nullptr) *state.recent = start_->recent;
-        start_->buffers.restore();
-        set_random_state(replica.device, start_->random);
+        start_->bookmark.restore();
         next = 0;
         again = true;
       }
@@ -169,13 +168,13 @@ class MicroBatcher {
     // A filler is run so that whatever the step function counts stays the same on all processes.
     // It must leave no trace in the buffers or the generators.
     if (samples == 0 && !batch.empty() && state.training && replica.collectives.several()) {
-      const SavedBuffers buffers(replica, /*but_synced=*/true);
-      const auto random = random_state(replica.device);
+      auto own = replica.models.buffers();  // but for the statistics that the whole group computes
+      std::erase_if(own, [&](const auto& buffer) { return norms && norms->is_statistic(buffer); });
+      const Bookmark bookmark(own, replica.device);
       auto step = Access::make<Step>(state);
       function(step, batch, 0, 0);
       checks.clear();
-      buffers.restore();
-      set_random_state(replica.device, random);
+      bookmark.restore();
     }
     // Slices are of near equal sizes, so that no last slice of one sample upsets BatchNorm.
     const auto slices =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <torchloop/checkpoint/bookmark.hpp>
 #include <torchloop/core/thread_mode.hpp>
 #include <torchloop/runtime/evaluation_scope.hpp>
 #include <torchloop/runtime/runtime_state.hpp>
@@ -13,27 +14,19 @@ namespace torchloop { inline namespace v1 { namespace detail {
 class Rehearsal {
  public:
   Rehearsal(const std::vector<torch::nn::Module*>& modules, const RuntimeState& runtime)
-      : device_(runtime.replica->device),
-        random_(random_state(device_)),
+      : bookmark_(buffers_of(modules), runtime.replica->device),
         unsynced_(runtime.replica->synced_norms ? runtime.replica->synced_norms->keep_apart()
                                                 : nullptr),
         evaluating_(Access::make<EvaluationScope>(named(modules))) {
-    for (const auto* module : modules) {
-      for (const auto& buffer : module->buffers())
-        buffers_.emplace_back(buffer, buffer.detach().clone());
-    }
     for (const auto& tracked : runtime.tracked) {
       if (tracked.is_plain) tracked_.emplace_back(&tracked, host_copy(tracked.save()));
     }
   }
   void put_back() const {
-    for (const auto& [buffer, values] : buffers_) {
-      if (!same_bits(buffer, values)) overwrite(buffer, values);
-    }
+    bookmark_.restore();
     for (const auto& [tracked, before] : tracked_) {
       if (!same_bits(tracked->save(), before)) tracked->load(before);
     }
-    if (!same_bits(random_state(device_), random_)) set_random_state(device_, random_);
   }
 
  private:
@@ -46,9 +39,14 @@ class Rehearsal {
     return all;
   }
 
-  torch::Device device_;
-  State random_;
-  std::vector<std::pair<torch::Tensor, torch::Tensor>> buffers_;
+  static Tensors buffers_of(const std::vector<torch::nn::Module*>& modules) {
+    Tensors all;
+    for (const auto* module : modules)
+      std::ranges::copy(module->buffers(), std::back_inserter(all));
+    return all;
+  }
+
+  Bookmark bookmark_;
   std::vector<std::pair<const Tracked*, State>> tracked_;
   /// What an `Accumulator` or a `ConfusionMatrix` is given.
   HostWork dropped_;

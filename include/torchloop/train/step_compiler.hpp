@@ -47,8 +47,6 @@ class StepCompiler {
       executor = std::make_unique<GraphExecutor>(std::move(capturer));
     replica_ = runtime.replica;
     if (!executor) return;
-    if (!Interception::is_available())
-      return warn("another library has the dispatch key that records it");
     compiler_ =
         std::make_shared<Compiler>(std::move(executor), "step", mode_, /*is_trusted=*/false);
     std::erase_if(runtime.compiled_steps, [](const auto& other) { return other.expired(); });

@@ -21,6 +21,7 @@ class CpuExecutor final : public Executor {
         only_looks ? ThreadMode::Run::rehearsal : ThreadMode::Run::real, earlier)};
     auto& recording = *made.recording;
     if (purpose == Purpose::plan && recording.can_be_repeated()) {
+      const MaskedTraps masked;
       auto plan = std::make_unique<CpuPlan>(recording.trace, workspace_, /*with_kernels=*/true);
       if (is_whole(recording, *plan, inputs)) made.plan = std::move(plan);
       else recording.host.obstacle = "a part of it goes round LibTorch, as through data_ptr";
@@ -33,7 +34,6 @@ class CpuExecutor final : public Executor {
  private:
   /// Whether the recorded operations give what the function itself gave.
   bool is_whole(const Recording& recording, CpuPlan& plan, const Tensors& inputs) const {
-    const MaskedTraps masked;
     const auto views = views_of_results(recording.trace);
     auto expected = recording.changes.present_values();
     for (const auto& [buffer, view] : views)
