@@ -109,14 +109,12 @@ def public_scope(text: str) -> str:
 
 def entries_of(path: Path) -> list[str]:
     found = [
-        describe(path, *parts)
+        # A base that adds nothing public to LibTorch's.
+        describe(path, *parts).replace("detail::OwnOptimizer", "torch::optim::Optimizer")
         for parts in statements(public_scope(path.read_text()))
         if parts[0] or not PLAIN.search(parts[1])
     ]
     for entry in found:
-        entry = entry.replace(
-            "detail::OwnOptimizer", "torch::optim::Optimizer"
-        )  # which it derives from
         if "detail::" in entry:
             sys.exit(f"{path}: a public signature shows a detail type:\n{entry}")
     return found

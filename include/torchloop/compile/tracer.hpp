@@ -4,6 +4,7 @@
 
 #include <torchloop/compile/obstacles.hpp>
 #include <torchloop/compile/trace.hpp>
+#include <torchloop/core/freed_memory.hpp>
 #include <torchloop/hooks/tensor_changes.hpp>
 #include <unordered_map>
 
@@ -131,6 +132,7 @@ class Tracer {
         trace_.buffers[number].bytes =
             tensor.storage().nbytes();  // one that was given may have grown
         if (!is_new) return;
+        if (tensor.is_cpu()) note_freed(tensor.storage().nbytes());  // as most of them soon are
         // On an accelerator, the user's own kernels may fill it.
         seen_[number].has_values = !only_allocates || !tensor.is_cpu();
         if (!only_allocates) node.outputs.back() = slot_of(tensor);

@@ -4,12 +4,12 @@
 
 #include <deque>
 #include <mutex>
+#include <torchloop/core/freed_memory.hpp>
 #include <torchloop/core/warnings.hpp>
 #include <torchloop/device/precision.hpp>
 #include <torchloop/hooks/draws.hpp>
 #include <torchloop/hooks/saved_tensors.hpp>
 #include <torchloop/hooks/tensor_changes.hpp>
-#include <torchloop/recompute/freed_memory.hpp>
 #include <torchloop/recompute/result_samples.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {

@@ -12,7 +12,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 
 /// Says that so many bytes of CPU tensors have been freed, and now and then gives the heap's free
 /// pages back. glibc seldom fits an aligned tensor into the hole of an earlier one, and would keep
-/// most of what `recompute` saves.
+/// most of what `recompute` saves, and of what passes through a recording.
 inline void note_freed([[maybe_unused]] std::size_t bytes) {
 #ifdef __GLIBC__
   constexpr auto worth_a_call = std::size_t{64} << 20U;
