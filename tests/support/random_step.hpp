@@ -145,6 +145,8 @@ class RandomNet : public nn::Module {
         return torch::autograd::grad({first.sum()}, {input_}, {}, true, /*create_graph=*/true)[0] *
                x.mean(1, true);
       }
+      case 27:
+        return (x.square() + 0.5).log();
       default:
         return linear(x);
     }

@@ -17,6 +17,7 @@ enum class Primitive : std::uint8_t {
   // From here to `add`, those that take many instructions.
   root,
   exp,
+  log,
   tanh,
   sigmoid,
 
@@ -136,6 +137,7 @@ inline const FormulaEntry* formula_named(std::string_view name) {
       {"clamp", clamp},
       {"hardtanh", clamp},
       {"exp", plain(exp)},
+      {"log", plain(log)},
       {"tanh", plain(tanh)},
       {"tanh_backward", plain(tanh_slope)},
       {"sigmoid", plain(sigmoid)},

@@ -31,6 +31,12 @@ template <class T>
   return value - Vector<T>{};
 }
 
+/// ln 2 in two parts, of which the first has so few bits that its product with a power is exact.
+template <class T>
+inline constexpr T ln2_high = static_cast<T>(0.693359375);
+template <class T>
+inline constexpr T ln2_low = static_cast<T>(-2.1219444005469058277e-4);
+
 /// e^x as 2^power * (1 + rest).
 template <class T>
 struct Exponential {
@@ -39,9 +45,7 @@ struct Exponential {
     power = __builtin_convertvector(turns + (turns < 0 ? splat<T>(-0.5) : splat<T>(0.5)),
                                     Vector<Whole<T>>);
     const auto whole = __builtin_convertvector(power, Vector<T>);
-    // ln 2 in two parts, of which the first has so few bits that its product is exact.
-    const Vector<T> small =
-        x - whole * static_cast<T>(0.693359375) - whole * static_cast<T>(-2.1219444005469058277e-4);
+    const Vector<T> small = x - whole * ln2_high<T> - whole * ln2_low<T>;
     constexpr int terms = sizeof(T) == 4 ? 7 : 13;
     Vector<T> series = splat(static_cast<T>(inverse_factorials[terms]));
 #pragma GCC unroll 16
@@ -69,6 +73,34 @@ template <class T>
   const Vector<T> result =
       (parts.rest + 1) * Exponential<T>::two_to(half) * Exponential<T>::two_to(parts.power - half);
   return x == x ? result : x;  // NOLINT(misc-redundant-expression): NaN
+}
+
+/// With x = 2^power * (1 + rest), ln(1 + rest) is 2 atanh(rest / (2 + rest)), a short series.
+template <class T>
+[[gnu::always_inline]] inline Vector<T> logarithm(Vector<T> x) {
+  using Limits = std::numeric_limits<T>;
+  using Bits = Vector<Whole<T>>;
+  constexpr int fraction_bits = Limits::digits - 1;
+  const Vector<T> zero{}, infinity = splat(Limits::infinity());
+  // A subnormal number is scaled up, and one that has no logarithm is replaced.
+  const Vector<T> normal = x >= Limits::min() ? x : x > 0 ? x / Limits::epsilon() : splat<T>(1);
+  // This power leaves 1 + rest between the roots of 1/2 and 2.
+  const auto bits = reinterpret_cast<Bits>(normal);
+  const Bits power =
+      (bits - reinterpret_cast<Bits>(splat(std::numbers::sqrt2_v<T> / 2))) >> fraction_bits;
+  const Vector<T> rest = reinterpret_cast<Vector<T>>(bits - (power << fraction_bits)) - 1;
+  const Vector<T> whole = __builtin_convertvector(power, Vector<T>) -
+                          (x < Limits::min() ? splat<T>(fraction_bits) : zero);
+  const Vector<T> ratio = rest / (2 + rest), square = ratio * ratio;
+  Vector<T> series = zero;
+#pragma GCC unroll 16
+  for (int n = sizeof(T) == 4 ? 4 : 10; n >= 1; --n)
+    series = (series + 2 / static_cast<T>(2 * n + 1)) * square;
+  // The small terms first. 2 * ratio is rest - ratio * rest, of which `rest` is exact.
+  const Vector<T> result =
+      whole * ln2_low<T> - ratio * (rest - series) + rest + whole * ln2_high<T>;
+  const Vector<T> at_edge = x == 0 ? -infinity : splat(Limits::quiet_NaN());
+  return x > 0 ? (x < infinity ? result : x) : at_edge;
 }
 
 template <class T>
@@ -99,6 +131,7 @@ template <class T, Primitive P>
   else if constexpr (P == sign) return a > 0 ? splat<T>(1) : a < 0 ? splat<T>(-1) : zero;
   else if constexpr (P == root) return square_root(a);
   else if constexpr (P == exp) return exponential<T>(a);
+  else if constexpr (P == log) return logarithm<T>(a);
   else if constexpr (P == tanh) return hyperbolic_tangent<T>(a);
   else if constexpr (P == sigmoid) return 1 / (1 + exponential<T>(-a));
   else if constexpr (P == above) return a <= b ? zero : c;
