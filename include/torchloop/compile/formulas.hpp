@@ -14,7 +14,8 @@ enum class Primitive : std::uint8_t {
   copy,
   absolute,
   sign,
-  // From here to `add`, those that take many instructions.
+  // From here to `add`, those that take many instructions. An executor counts them as costly when
+  // it shares a stage among threads.
   root,
   exp,
   log,

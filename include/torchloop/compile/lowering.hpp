@@ -57,7 +57,9 @@ class Lowering {
     if (const auto* formula = formula_named(name)) return elementwise(*formula, name == "clamp");
     if (name == "mm") return builder_.multiply(*view(0), *view(1), nullptr, *out_);
     if (name == "addmm")
-      return number(3) == 1 && number(4) == 1 &&
+      return out_ != view(0) && number(3) == 1 &&
+             number(4) == 1 &&  // in place, it would lose the bias
+
              builder_.multiply(*view(1), *view(2), view(0), *out_);
     if (name == "sum" || name == "mean") return sum(name == "mean");
     if (name == "dot" || name == "mse_loss") return sum_of_products(name == "mse_loss");
