@@ -87,6 +87,14 @@ void muon(const Arguments& arguments) {
   tl::save_tensors({{"weight", weight}}, arguments.path("output"));
 }
 
+struct NoisyDescent {
+  double lr = 0.01;
+  void update(torch::Tensor& weight, const torch::Tensor& gradient, tl::State& /*state*/,
+              double rate) const {
+    weight.sub_(gradient + torch::randn_like(weight), rate);
+  }
+};
+
 /// Trains with `kind` of update. The last batch has one sample, so some ranks get a filler.
 void optimize(const Arguments& arguments) {
   const auto rt = runtime_of(arguments);
@@ -100,19 +108,23 @@ void optimize(const Arguments& arguments) {
           ? rt.optimizer<torch::optim::LBFGS>(
                 "opt", net,
                 torch::optim::LBFGSOptions(1).max_iter(4).line_search_fn("strong_wolfe"))
-      : kind == "lion" ? rt.optimizer<testing::Lion>("opt", net, {.lr = 0.01})
-                       : rt.optimizer<tl::SGD>("opt", net, {.lr = 0.1});
-  tl::Trainer trainer(rt, [&](tl::Step& step, const tl::Batch& batch) {
-    for (int i = 0; kind == "several" && i < 2; ++i) {
+      : kind == "noisy" ? rt.optimizer("opt", net, NoisyDescent{})
+      : kind == "lion"  ? rt.optimizer<testing::Lion>("opt", net, {.lr = 0.01})
+                        : rt.optimizer<tl::SGD>("opt", net, {.lr = 0.1});
+  const bool compiles = kind == "compiled";
+  using StepFunction = std::function<void(tl::Step&, const tl::Batch&)>;
+  const StepFunction train = [&](tl::Step& step, const tl::Batch& batch) {
+    for (int i = 0; (compiles || kind == "several") && i < 2; ++i) {
       const auto loss = tl::mse(net(batch.input), batch.target);
-      if (i == 0) step.minimize(opt, loss);
+      if (compiles || i == 0) step.minimize(opt, loss);
       else opt.backward(loss);
       step.update(opt);
     }
     const auto loss = tl::mse(net(batch.input), batch.target);
     step.minimize(opt, loss);
     step.mean("loss", loss);
-  });
+  };
+  tl::Trainer trainer(rt, compiles ? StepFunction(tl::compiled(train)) : train);
   const auto history =
       trainer.fit(tl::Loader(tl::tensors(x, y), {.batch_size = 5}),
                   {.epochs = 2, .accumulate = kind == "lbfgs" ? 5 : 1, .log_every_updates = 2});

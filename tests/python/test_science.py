@@ -97,7 +97,9 @@ def test_muon_equals_pytorchs(tmp_path, shape, other, device):
     assert np.abs(np.load(tmp_path / "out.npy") - weight.numpy()).max() < 1e-6
 
 
-@pytest.mark.parametrize(("kind", "updates"), [("lbfgs", 2), ("lion", 10), ("several", 30)])
+@pytest.mark.parametrize(
+    ("kind", "updates"), [("lbfgs", 2), ("lion", 10), ("several", 30), ("compiled", 30)]
+)
 def test_three_ranks_update_as_one(tmp_path, kind, updates):
     drive("optimize", out=tmp_path / "one", kind=kind)
     drive(
@@ -105,6 +107,12 @@ def test_three_ranks_update_as_one(tmp_path, kind, updates):
     )
     assert_same_run(tmp_path, tmp_path / "one", [0, 1, 2], 1e-10)
     assert results(tmp_path)["updates"] == results(tmp_path)["history"][-1][2] == updates
+
+
+def test_a_rule_that_draws_is_refused_on_several_ranks(tmp_path):
+    drive("optimize", out=tmp_path / "one", kind="noisy")
+    refused = drive("optimize", mpirun(2), out=tmp_path, kind="noisy", status="failure")
+    assert "draws random numbers" in refused.stderr + refused.stdout
 
 
 def test_a_stream_that_ends_early_hangs_nobody_and_resumes(tmp_path):

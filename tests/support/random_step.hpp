@@ -121,7 +121,7 @@ class RandomNet : public nn::Module {
       case 17:
         return x.reshape({-1}).sigmoid().view({-1, size});
       case 18:
-        return x.clone().mul_(0.5).add_(partner(x)).tanh_();
+        return x.clone().mul_(0.5).add_(partner(x)).addmm_(x, weight({size, size}, 0.1)).tanh_();
       case 19: {
         auto copy = x.clone();
         copy.select(1, from(0, size - 1)).mul_(-2);

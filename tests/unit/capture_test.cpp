@@ -133,7 +133,7 @@ TEST_CASE("a graph outlives the update's, and those of another trainer", "[devic
     // As many as LibTorch has streams in rotation.
     for (int other = 0; other < 32; ++other) Capturable(capture).trainer.fit(batches);
     state.trainer.fit(batches);
-    CHECK(state.calls == (capture ? 8 + 2 : 18));  // and a check at the end of two fits
+    CHECK(state.calls == (capture ? 8 + 3 : 18));  // and a check at the start or end of a later fit
     return weights(*state.net);
   };
   const auto expected = run(false);

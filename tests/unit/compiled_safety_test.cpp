@@ -110,6 +110,96 @@ TEST_CASE("a number that has changed is found at a new shape, a freeze, a mode o
   CHECK(usual.net->is_training() == (kind != 2));
 }
 
+TEST_CASE("a number that has changed is found at a new accumulator, limit or parameter group") {
+  const OneWeight one;
+  const int kind = GENERATE(0, 1, 2);
+  const bool changes = GENERATE(true, false);
+  double factor = 1;
+  auto total = std::make_unique<tl::Accumulator<1>>();
+  auto trainer = trainer_of(true, one.rt, [&](tl::Step& step, const tl::Batch&) {
+    step.minimize(one.opt, one.weight * factor);
+    step.update(one.opt);
+    total->add(1);
+  });
+  trainer.add(Hooks([&](tl::Run& run) {
+    factor = changes && run.updates() >= 15 ? 2 : 1;
+    if (run.updates() != 20) return;
+    if (kind == 0) total = std::make_unique<tl::Accumulator<1>>();
+    if (kind == 1) one.opt.clip_norm(10);
+    if (kind == 2) one.opt->add_param_group(Tensors{torch::zeros({}, torch::requires_grad())});
+  }));
+  CHECK_FAILS(trainer.fit(Batches(35, filled(1, 1))), changes ? has_changed : "no failure");
+  if (!changes) CHECK((*total)[0] == (kind == 0 ? 15 : 35));
+}
+
+TEST_CASE("a step may do something else in each fit", "[device]") {
+  const Warnings warnings;
+  const OneWeight one({.device = each_device()});
+  double factor = 1;
+  int calls = 0;
+  auto trainer = trainer_of(true, one.rt, [&](tl::Step& step, const tl::Batch& batch) {
+    ++calls;
+    step.minimize(one.opt,
+                  one.weight * (factor == 2 ? batch.input.sum().item<double>() + 1 : factor));
+  });
+  for (const double next : {1, 1, 2, 3, 4}) {
+    factor = next;
+    calls = 0;
+    trainer.fit(Batches(16, filled(1, 1)));
+    CHECK((calls < 16) == (factor != 2));
+  }
+  CHECK(one.value() == -16 * 11);
+}
+
+TEST_CASE("a step that reads on the host only at first fails, since it would resume on a plan") {
+  const Warnings warnings;
+  const OneWeight one;
+  double scale = 0;
+  auto trainer = trainer_of(true, one.rt, [&](tl::Step& step, const tl::Batch& batch) {
+    if (scale == 0) scale = batch.input.sum().item<double>();
+    step.minimize(one.opt, one.weight * scale);
+  });
+  CHECK_FAILS(trainer.fit(Batches(3, filled(1, 1))), "only sometimes item");
+}
+
+TEST_CASE("the updates that a plan took before it threw are counted") {
+  const OneWeight one;
+  auto trainer = trainer_of(true, one.rt, [&](tl::Step& step, const tl::Batch& batch) {
+    for (const auto& index : batch.input.chunk(2)) {
+      step.minimize(one.opt, one.weight * torch::ones({3}).index_select(0, index).sum());
+      step.update(one.opt);
+    }
+  });
+  for (int i = 0; i < 10; ++i) trainer.step({torch::tensor({0, 1})});
+  CHECK_THROWS_AS(trainer.step({torch::tensor({0, 7})}), c10::Error);
+  CHECK(one.opt.updates() == 21);
+  CHECK(one.value() == -21);
+}
+
+TEST_CASE("a check asks no schedule for a rate past the last update") {
+  const OneWeight one;
+  one.opt.schedule([](std::int64_t update) { return 1 - static_cast<double>(update) / 32; });
+  trainer_of(true, one.rt, [&](tl::Step& step, const tl::Batch&) {
+    for (int i = 0; i < 2; ++i) {
+      step.minimize(one.opt, one.weight * 1);
+      step.update(one.opt);
+    }
+  }).fit(Batches(16, filled(1, 1)));
+  CHECK(one.value() == -16.5);
+}
+
+TEST_CASE("a step may take derivatives by a tensor on its own stack") {
+  const Warnings warnings;
+  const OneWeight one;
+  trainer_of(true, one.rt, [&](tl::Step& step, const tl::Batch&) {
+    float value = 3;
+    const auto x = torch::from_blob(&value, {}).requires_grad_();
+    step.minimize(one.opt, one.weight * torch::autograd::grad({x * x}, {x})[0]);
+  }).fit(Batches(12, filled(1, 1)));
+  CHECK(one.value() == -72);
+  CHECK(warnings.text().empty());
+}
+
 TEST_CASE("TORCHLOOP_COMPILE turns compiling off, or finds what a step does now and then",
           "[device]") {
   const auto device = each_device();
@@ -315,7 +405,7 @@ TEST_CASE("a captured step is checked too, and does each batch's work on the dev
                       }));
   for (int fit = 0; fit < 3; ++fit) trainer.fit(Batches(20, filled(1, 1)));
   CHECK(count.item<double>() == 60);
-  factor = 2;
+  trainer.add(Hooks([&](tl::Run&) { factor = 2; }));
   CHECK_FAILS(trainer.fit(Batches(3, filled(1, 1))), has_changed);
 }
 

@@ -267,7 +267,7 @@ TEST_CASE("no fit returns after a step has changed unseen, and looking leaves th
     trainer.fit(batches);
     CHECK(kept.item<double>() == 7);
   }
-  factor = 2;
+  trainer.add(Hooks([&](tl::Run&) { factor = 2; }));
   batches.push_back(filled(2, 1));  // whose first recording has nothing to differ from
   CHECK_FAILS(trainer.fit(batches), "does not do the same each time");
 }
@@ -297,7 +297,7 @@ TEST_CASE("a compiled step keeps a bounded number of plans, and each shape's res
   }
   CHECK(one.value() == Approx(-40 * 41));
   CHECK(warnings.count() == 1);
-  CHECK_THAT(warnings.text(), ContainsSubstring("at most 32 shapes"));
+  CHECK_THAT(warnings.text(), ContainsSubstring("over 32 shapes"));
 }
 
 }}  // namespace testing

@@ -125,6 +125,8 @@ TEST_CASE("an update inside a compiled step is skipped where its gradient is NaN
     const auto opt = by_rule ? rt.optimizer("opt", net, HeavyBall{})
                              : rt.optimizer<tl::Adam>("opt", net, {.lr = 0.01});
     opt.clip_norm(1);
+    // On an accelerator, only a rule that is not compiled waits to see the skip.
+    if (device.is_cpu() || !by_rule) opt.schedule(tl::linear({.updates = 30}));
     const StepFunction step = [&](tl::Step& context, const tl::Batch& batch) {
       for (const auto& half : batch.input.chunk(2)) {
         context.minimize(opt, net(half).square().mean());

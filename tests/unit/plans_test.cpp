@@ -140,6 +140,7 @@ TEST_CASE("the kernels' functions are right to the last bits, and at the edges")
                    of.tanh(),
                    of.sigmoid(),
                    of.sqrt(),
+                   of.log(),
                    of.abs(),
                    of.relu(),
                    of.sgn(),

@@ -10,7 +10,7 @@ class CacheEntry {
  public:
   bool has_plan() const { return plan_ != nullptr; }
   const Recording* latest() const { return latest_.get(); }
-  bool assumptions_hold() const { return host_.still_holds(); }
+  bool assumptions_hold() const { return host_.still_holds() && !has_lost_an_object(); }
   bool runs_as_usual() const { return !host_.obstacle.empty(); }
 
   /// Whether the function leaves results in the program's variables, which the plan fills again.
@@ -39,7 +39,15 @@ class CacheEntry {
   void run_plan(const Tensors& inputs) const {
     require_apart(inputs);
     for (const auto& action : host_.before) action();
-    plan_->run(inputs);
+    try {
+      plan_->run(inputs);
+    } catch (...) {
+      // As the function would have, such as counting the updates that it has taken.
+      for (const auto& action : host_.after) {
+        if (action.position <= plan_->done) action.run();
+      }
+      throw;
+    }
     for (const auto& [buffer, storage] : latest_->assigned)
       copy_bytes(storage, plan_->storage_of(buffer));
     for (const auto& action : host_.after) action.run();
@@ -47,12 +55,19 @@ class CacheEntry {
 
   /// The first thing that a recording does otherwise than the latest, in words, or nothing.
   std::string difference_of(const Recording& now) const {
+    if (runs_as_usual() && now.host.obstacle.empty()) return "only sometimes " + host_.obstacle;
     if (!latest_) return {};
-    return now.host.obstacle.empty() ? difference(latest_->trace, now.trace)
-                                     : "now " + now.host.obstacle;
+    if (!now.host.obstacle.empty()) return "now " + now.host.obstacle;
+    const auto is_same = [](const auto& a, const auto& b) { return a.lock() == b.lock(); };
+    const bool has_same_objects =
+        has_lost_an_object() || std::ranges::equal(latest_->objects, now.objects, is_same);
+    const auto other = difference(latest_->trace, now.trace);
+    return other.empty() && !has_same_objects
+               ? "it now adds to another Accumulator or ConfusionMatrix"
+               : other;
   }
 
-  /// Of a recording that has run, the late actions must be done. An existing plan stays.
+  /// Makes a recording the latest. Its plan is taken only if there is none yet.
   void take(Executor::Recorded made) {
     auto& recording = *made.recording;
     if (made.plan) {
@@ -72,7 +87,8 @@ class CacheEntry {
       if (buffer.kind == Buffer::Kind::external && (buffer.is_written || writes_to_input_))
         apart_from_inputs_.push_back(buffer.storage);
     }
-    // By this `guard` tells that a batch holds one, and lets go of it.
+    // This marks them, so that a batch which holds one gets a copy in its place: see `guard` in
+    // runtime/device_batches.hpp. Otherwise the program would seem to have kept the tensor.
     for (const auto& result : recording.assigned)
       result.second.unsafeGetStorageImpl()->set_resizable(false);
     recording.let_go();
@@ -88,16 +104,18 @@ class CacheEntry {
 
   /// Fails if the plan has run in place of a function that does something else by now.
   void check(Executor& executor) {
-    if (!is_unchecked || !assumptions_hold()) return;
+    if (!is_unchecked || !host_.still_holds()) return;
+    const bool is_stale = has_lost_an_object();
     is_unchecked = false;
     auto look = executor.record(function_, inputs_, Executor::Purpose::look, latest());
     if (const auto other = difference_of(*look.recording); !other.empty()) fail_as_changed(other);
-    // The look has left its own tensors in the program's variables.
+    // That run has left its own tensors in the program's variables.
     for (const auto& [buffer, storage] : look.recording->assigned)
       copy_bytes(storage, latest_->assigned.at(buffer));
     if (assigns()) next_check = 0;
     look.recording->host.after.clear();
     take(std::move(look));
+    if (is_stale) drop_plan();  // whose late actions are for the object that is gone
   }
 
   /// The entry starts over, so that the program can go on.
@@ -110,19 +128,27 @@ class CacheEntry {
     host_.before.clear();
     host_.after.clear();
     plan_.reset();
-    warm_ups = 0;
+    runs_since_drop = 0;
   }
 
   void drop_plan_unless_intact() {
     if (plan_ && !plan_->is_intact()) drop_plan();
   }
 
-  /// Its calls so far, the one that is recorded next, and those since it last had a plan.
-  std::int64_t runs = 0, next_check = 0, warm_ups = 0;
+  /// Its calls so far, and the number of the next one that is recorded.
+  std::int64_t runs = 0, next_check = 0;
+  /// The calls since it was made, or since its plan was last dropped.
+  std::int64_t runs_since_drop = 0;
   /// Whether the plan has run since the latest recording's call.
   bool is_unchecked = false;
+  /// Whether its next recording may differ, and then replaces all that it has.
+  bool may_change = false;
 
  private:
+  bool has_lost_an_object() const {
+    return latest_ && std::ranges::any_of(latest_->objects, &std::weak_ptr<void>::expired);
+  }
+
   bool any_assigned(const auto& test) const {
     return latest_ && std::ranges::any_of(latest_->assigned, [&](const auto& result) {
              return test(result.second.use_count() - 1);
@@ -144,7 +170,7 @@ class CacheEntry {
 
   std::unique_ptr<Recording> latest_;
   std::unique_ptr<Plan> plan_;
-  /// That of the plan's recording, or else of the latest.
+  /// The host's work in the recording that the plan was made from, or with no plan in the latest.
   HostWork host_;
   bool writes_to_input_ = false;
   std::vector<c10::Storage> apart_from_inputs_;

@@ -21,7 +21,8 @@ class Compiler {
 
   struct Call {
     const Tensors& inputs;
-    /// Whether they stand for copies, which are made only if the function could tell.
+    /// Whether they may be the user's data. They are then copied if the function writes to their
+    /// memory.
     bool are_lent;
     /// Called only where the function must run. The result may be kept, and run by `check`.
     c10::function_ref<TensorFunction()> make_function;
@@ -69,6 +70,17 @@ class Compiler {
     for (auto& each : entries_) each.second.check(*executor_);
   }
 
+  /// For the start of a fit. What the function does from here on may differ from what it did.
+  void allow_a_change() {
+    if (is_trusted_) return;
+    check();
+    for (auto& [key, entry] : entries_) {
+      entry.may_change = true;
+      entry.next_check = 0;
+    }
+    entries_.remove_if([](const auto& each) { return each.second.runs_as_usual(); });
+  }
+
   void start_over() {
     check();
     entries_.clear();
@@ -77,7 +89,7 @@ class Compiler {
  private:
   using Purpose = Executor::Purpose;
 
-  static constexpr std::int64_t checks_in_a_row = 8, longest_gap = 2000;
+  static constexpr std::int64_t warm_ups = 3, checks_in_a_row = 8, longest_gap = 2000;
   static constexpr std::size_t most_keys = 32;
 
   static void add_layouts(Key& key, const Tensors& inputs) {
@@ -91,14 +103,17 @@ class Compiler {
     }
   }
 
-  /// It comes to the front of the list, whose last one makes way for a new one.
+  /// The list is in the order of last use, and the entry that was used longest ago makes way.
   CacheEntry& entry_for(const Key& key) {
     const auto found = std::ranges::find(entries_, key, &decltype(entries_)::value_type::first);
     const bool serves = found != entries_.end() && found->second.assumptions_hold();
     if (serves && found == entries_.begin()) return found->second;
     leave_latest();
     if (serves) return entries_.splice(entries_.begin(), entries_, found), found->second;
-    if (found != entries_.end()) entries_.erase(found);
+    if (found != entries_.end()) {
+      found->second.check(*executor_);
+      entries_.erase(found);
+    }
     if (entries_.size() < most_keys) {
       check();
     } else {
@@ -108,7 +123,7 @@ class Compiler {
     ++keys_;
     auto& entry = entries_.emplace_front(key, CacheEntry()).second;
     // A first run on an accelerator may set its libraries up, which later ones do not repeat.
-    entry.next_check = executor_->warm_ups() > 0 ? 1 : 0;
+    entry.next_check = executor_->captures() ? 1 : 0;
     return entry;
   }
 
@@ -120,24 +135,22 @@ class Compiler {
   }
 
   bool run(CacheEntry& entry, const Call& call) {
-    const auto as_usual = [&] { run_unrecorded(call.make_function(), call.writable_inputs()); };
     ++runs_;
-    if (entry.runs_as_usual()) return as_usual(), false;
     entry.drop_plan_unless_intact();
-    const bool is_warm = entry.warm_ups++ >= executor_->warm_ups();
-    const bool plans = !entry.has_plan() && is_warm && mode_ != CompileSwitch::check &&
-                       executor_->has_room_for_a_plan();
-    if (entry.runs++ >= entry.next_check || plans || entry.has_lost_a_variable()) {
-      if (record(entry, call,
-                 plans              ? Purpose::plan
-                 : entry.has_plan() ? Purpose::check
-                                    : Purpose::run))
-        return false;
-      if (!entry.has_plan()) return as_usual(), false;
-    } else if (!entry.has_plan()) {
-      return is_warm ? as_usual() : executor_->warm_up(as_usual), false;
-    } else {
-      entry.is_unchecked = !is_trusted_;
+    const bool is_warm = !executor_->captures() || entry.runs_since_drop++ >= warm_ups;
+    const bool plans = !entry.has_plan() && !entry.runs_as_usual() && is_warm &&
+                       mode_ != CompileSwitch::check && executor_->has_room_for_a_plan();
+    if (entry.runs++ < entry.next_check && !plans && !entry.has_lost_a_variable())
+      entry.is_unchecked = entry.has_plan() && !is_trusted_;
+    else if (record(entry, call,
+                    plans              ? Purpose::plan
+                    : entry.has_plan() ? Purpose::check
+                                       : Purpose::run))
+      return false;
+    if (!entry.has_plan()) {
+      executor_->run_without_plan(call.make_function(), call.writable_inputs(),
+                                  /*warms_up=*/!is_warm);
+      return false;
     }
     if (call.are_lent && entry.needs_copies_of(call.inputs)) entry.run_plan(call.writable_inputs());
     else entry.run_plan(call.inputs);
@@ -153,22 +166,32 @@ class Compiler {
     const bool has_run = made.recording->has_run;
     unsettled_ = host.still_holds() ? 0 : unsettled_ + 1;
     if (has_run) host.catch_up();
-    if (const auto other = entry.difference_of(*made.recording); !other.empty()) {
-      if (!made.plan || executor_->warm_ups() == 0 || entry.is_unchecked)
-        entry.fail_as_changed(other);
+    const auto other = entry.difference_of(*made.recording);
+    if (std::exchange(entry.may_change, false) && !other.empty()) {
+      entry = {};
+      if (!has_run)
+        return made = {}, record(entry, call, executor_->captures() ? Purpose::run : Purpose::plan);
+    } else if (!other.empty()) {
+      if (!made.plan || !executor_->captures() || entry.is_unchecked) entry.fail_as_changed(other);
       host = {.obstacle = "it does something else while the device captures it: " + other};
       made.plan.reset();
     } else if (unsettled_ >= checks_in_a_row && host.obstacle.empty()) {
-      host = {.obstacle = "an optimizer replaces its state, and does not change it in place"};
+      host = {.obstacle =
+                  "a rule replaces its state. Keep all of that in tensors, counts too, and change "
+                  "them in place"};
     }
     if (!host.obstacle.empty())
       warnings_.give(text_of("compiled: the ", name_, " runs as usual, because ", host.obstacle));
     if (made.plan && mode_ == CompileSwitch::explain)
       std::cerr << text_of("torchloop: a plan of the ", name_, '\n', made.plan->explanation);
     schedule_next_check(entry);
+    // A step that only sometimes has its obstacle could resume on a plan, and so to other bits.
+    if (!host.obstacle.empty() && (!made.recording->met_obstacle || executor_->captures()))
+      entry.next_check = INT64_MAX;
     entry.take(std::move(made));
     if (has_run) entry.require_apart(inputs);
-    if (entry.next_check > entry.runs && !is_trusted_) entry.keep_call(function, inputs);
+    if (entry.next_check > entry.runs && !is_trusted_ && !entry.runs_as_usual())
+      entry.keep_call(function, inputs);
     return has_run;
   }
 
@@ -189,15 +212,15 @@ class Compiler {
         ++extra_recordings_ > 16 + runs_ / 8)
       warnings_.give(
           text_of("compiled: the ", name_,
-                  " is recorded again and again, which is slower than not compiling. "
-                  "Pad the batches to at most 32 shapes, and have the step copy_ what it "
-                  "leaves to the program into tensors that were made before it"));
+                  " is recorded again and again, which is slower than not compiling. Its batches "
+                  "have over 32 shapes, the program keeps results that it assigns, or the models' "
+                  "modes or the optimizers' limits keep changing"));
   }
 
   /// After an exception on an accelerator: a capture that failed has spoilt the others, and a step
   /// that ran out of memory can use theirs.
   void drop_plans() {
-    if (executor_->warm_ups() == 0) return;
+    if (!executor_->captures()) return;
     for (auto& each : entries_) each.second.drop_plan();
   }
 
@@ -207,10 +230,13 @@ class Compiler {
   bool is_trusted_;
   std::list<std::pair<Key, CacheEntry>> entries_;
   Warnings warnings_;
-  /// All keys and calls so far, the recordings that a steady run would not have had, and the latest
-  /// recordings in a row that changed what they took for granted.
+  /// All keys and all calls so far.
   std::size_t keys_ = 0;
-  std::int64_t runs_ = 0, extra_recordings_ = 0, unsettled_ = 0;
+  std::int64_t runs_ = 0;
+  /// The recordings after each key's first ones, and all those of too many keys.
+  std::int64_t extra_recordings_ = 0;
+  /// The latest recordings in a row that changed what they took for granted.
+  std::int64_t unsettled_ = 0;
 };
 
 }}}  // namespace torchloop::v1::detail

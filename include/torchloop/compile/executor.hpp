@@ -18,6 +18,8 @@ class Plan {
   /// False once it may not run again, as happens where plans can only end together.
   virtual bool is_intact() const { return true; }
 
+  /// Where `run` has thrown: how many operations of the trace were done.
+  std::size_t done = 0;
   /// What `TORCHLOOP_COMPILE=explain` prints.
   std::string explanation;
 };
@@ -33,7 +35,7 @@ class Executor {
     check,
     /// To make a plan, which runs next. There is none after an obstacle.
     plan,
-    /// Only to compare it, so with no effect.
+    /// Only to compare it, on an earlier call's inputs and with no effect.
     look
   };
 
@@ -50,9 +52,12 @@ class Executor {
   virtual Recorded record(const TensorFunction& function, const Tensors& inputs, Purpose purpose,
                           const Recording* earlier) = 0;
 
-  /// How many runs must go through `warm_up` or `record` before a plan can be made.
-  virtual std::int64_t warm_ups() const { return 0; }
-  virtual void warm_up(const std::function<void()>& work) { work(); }
+  /// With `warms_up`, it runs where the function will later be captured.
+  virtual void run_without_plan(const TensorFunction& function, const Tensors& inputs,
+                                bool warms_up) = 0;
+
+  /// Whether the device makes the plans, by capturing a function that has run there a few times.
+  virtual bool captures() const = 0;
   virtual bool has_room_for_a_plan() const { return true; }
 };
 

@@ -51,6 +51,7 @@ class Recording {
       }
       if (draws.were_steered()) mode.note_obstacle("it seeds a generator, or sets its state");
       if (host.obstacle.empty()) add_results(tracer);
+      met_obstacle = !host.obstacle.empty();
     } catch (...) {
       run == ThreadMode::Run::real ? host.catch_up() : take_back();
       throw;
@@ -84,10 +85,14 @@ class Recording {
   std::vector<std::pair<std::size_t, torch::Tensor>> outputs;
   /// The results that the function has left in the program's variables.
   std::map<std::size_t, c10::Storage> assigned;
+  /// The objects of the program's that the late actions change.
+  std::vector<std::weak_ptr<void>> objects;
   /// See `Tracer::leaves`.
   Tensors leaves;
   /// Whether the run has taken effect, so that only its late actions are still to come.
   bool has_run = true;
+  /// Whether the run itself has shown its obstacle, as any other recording of it will.
+  bool met_obstacle = false;
 
  private:
   void add_results(Tracer& tracer) {
@@ -99,8 +104,7 @@ class Recording {
         ++handles[outputs.emplace_back(tracer.add_output(output), output).first];
         line += text_of(", %", outputs.back().first);
       }
-      if (action.owner)
-        host.assumptions.emplace_back([owner = *action.owner] { return !owner.expired(); });
+      if (action.owner) objects.push_back(*action.owner);
     }
     leaves = std::move(tracer.leaves);
     tracer.settle(changes);

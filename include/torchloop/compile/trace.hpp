@@ -146,8 +146,8 @@ inline void point_at(const c10::Storage& storage, const torch::Tensor& tensor) {
 /// The same tensor on a storage that starts and ends where it does. With `copies`, and on an
 /// accelerator, that has memory of its own.
 inline torch::Tensor on_own_storage(const torch::Tensor& tensor, bool copies) {
-  // An accelerator's addresses may be handles, with which one cannot count.
   if (!tensor.defined()) return tensor;
+  // An accelerator's addresses may be opaque handles, which allow no pointer arithmetic.
   if (!tensor.is_cpu()) return tensor.detach().clone().requires_grad_(tensor.requires_grad());
   const auto [start, end] = Extent::of(tensor);
   auto storage = storage_of_size(end - start);

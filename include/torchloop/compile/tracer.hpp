@@ -58,7 +58,7 @@ class Tracer {
     look_for_shared_memory();
   }
 
-  /// The tensors from outside that autograd was to give a gradient.
+  /// On an accelerator, the tensors from outside that autograd was to give a gradient.
   Tensors leaves;
 
  private:
@@ -103,14 +103,17 @@ class Tracer {
     if (current_stream() != stream_)
       mode_.note_obstacle(op.schema().name() + " is on another stream");
     for (std::size_t i = 0; i < arguments.size(); ++i) {
+      // A graph would not advance it.
+      if (arguments[i].isGenerator() && !device_.is_cpu())
+        mode_.note_obstacle(op.schema().name() + " is given a generator");
       for_each_tensor_in(arguments[i], [&](const torch::Tensor& tensor) {
         if (is_constant(tensor) || !can_follow(op, tensor)) return;
         const auto number = number_of(tensor, Buffer::Kind::external);
         auto& buffer = trace_.buffers[number];
         if (writes_to(op.schema(), i) && !op.hasTag(at::Tag::inplace_view))
           buffer.is_written = seen_[number].has_values = true;
-        if (buffer.kind == Buffer::Kind::external && tensor.is_leaf() && tensor.requires_grad() &&
-            c10::GradMode::is_enabled())
+        if (buffer.kind == Buffer::Kind::external && !tensor.is_cpu() && tensor.is_leaf() &&
+            tensor.requires_grad() && c10::GradMode::is_enabled())
           leaves.push_back(tensor);
       });
     }
@@ -151,6 +154,9 @@ class Tracer {
     if (!schema.name().ends_with("_like") && !schema.name().starts_with("aten::new_")) {
       trace_.for_each_use(node, [&](const View& view, bool) { keep_if_constant(view.buffer); });
     }
+    auto& actions = mode_.work.after;
+    for (auto late = actions.rbegin(); late != actions.rend() && late->position == SIZE_MAX; ++late)
+      late->position = trace_.graph.nodes.size();
     trace_.graph.nodes.push_back(std::move(node));
     trace_.with_gradients.push_back(c10::GradMode::is_enabled());
     trace_.lines.push_back(line.str() + ')');
@@ -231,7 +237,8 @@ class Tracer {
     if (!borrowed) buffer.kind = Buffer::Kind::constant;
   }
 
-  /// A plan takes two buffers for strangers, and may change the order of what it does to them.
+  /// A plan assumes that two buffers share no memory, and may change the order of what it does to
+  /// them.
   void look_for_shared_memory() {
     std::vector<std::pair<Extent, bool>> extents;
     for (const auto& buffer : trace_.buffers) {

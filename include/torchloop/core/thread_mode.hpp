@@ -38,6 +38,8 @@ struct LateAction {
   std::optional<std::weak_ptr<void>> owner{};
   std::function<void()> run{};
   std::vector<torch::Tensor> outputs{};
+  /// How many operations of the trace came before it.
+  std::size_t position = SIZE_MAX;
 };
 
 /// A test of whether some numbers are still as they are now. `visit(one)` calls `one` on each.
@@ -122,7 +124,7 @@ class [[nodiscard]] ThreadMode {
   void before_each_run(const std::function<void()>& action) {
     work.before.push_back(action);
     const Pause pause;
-    if (run_ != Run::capture) action();
+    if (run_ == Run::real) action();
   }
 
   /// Only a real run can go on past an obstacle, and the first run of a function is real.
@@ -132,9 +134,11 @@ class [[nodiscard]] ThreadMode {
   }
 
   [[noreturn]] static void fail_as_changed(std::string_view difference) {
-    fail("compiled: the step does not do the same each time: ", difference,
-         "\nKeep a number that changes in a tensor, and change that in place from a callback. "
-         "Give the step all else in its batch, or do not compile it");
+    fail(
+        "compiled: the step, or its update rule, does not do the same each time: ", difference,
+        "\nKeep a number that changes in a tensor, and change that in place from a callback. Give "
+        "the step what chooses a branch in its batch, as a tied member. Or make the change between "
+        "two fits");
   }
 
   HostWork& work;
@@ -163,7 +167,7 @@ class LateChanges {
     auto* const mode = ThreadMode::recording();
     if (mode == nullptr) return change(values...);
     if (!alive_) alive_ = std::make_shared<bool>();
-    LateAction action{text_of(what, " at ", this), this, alive_};
+    LateAction action{std::string(what), this, alive_};
     [[maybe_unused]] const auto keep = [&]<class T>(const T& value) {
       if constexpr (std::is_arithmetic_v<T>) return action.text += text_of(", ", value), value;
       else return action.keep(value);

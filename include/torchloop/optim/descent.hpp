@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <torchloop/compile/compiler.hpp>
 #include <torchloop/optim/backward.hpp>
 #include <torchloop/optim/clipping.hpp>
@@ -13,7 +14,8 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Turns an update's gradients into new weights: it clips, sets the rates, steps and counts.
 ///
 /// `updates` counts those that changed the weights, and each was taken at the schedule's rate for
-/// its count. Only where the host would have to wait to see a skipped one does that count too.
+/// its count. On an accelerator a skipped update counts too, since the host does not wait to see
+/// it.
 class Descent {
  public:
   Descent(const std::string& name, Replica& replica, torch::optim::Optimizer& optimizer)
@@ -24,6 +26,13 @@ class Descent {
         own_(dynamic_cast<OwnOptimizer*>(&optimizer)),
         is_fused_(is_one_of<FusedOptimizer>(optimizer)) {
     rates.notice_changes(optimizer);
+  }
+
+  static constexpr std::int64_t most_in_a_recording = 4096;
+
+  /// The updates of a recording so far.
+  std::int64_t count_in(const ThreadMode& mode) const {
+    return std::ranges::count(mode.work.after, this, &LateAction::subject);
   }
 
   bool can_be_recorded() const { return own_ != nullptr && own_->takes_rate_as_tensor(); }
@@ -68,20 +77,22 @@ class Descent {
   std::int64_t updates = 0;
   torch::Tensor gradient_norm;
   std::unique_ptr<Compiler> compiler;
+  /// Whether a compiled step has taken an update by itself.
+  bool is_part_of_a_step = false;
 
  private:
-  /// Where a recorded update reads a group's rate.
-  struct RateTensor {
-    void set(double rate) {
-      if (rate == std::exchange(value, rate)) return;
-      if (!tensor.is_cpu()) tensor.fill_(rate);
+  /// Where the updates of a recording read a group's rate: the first at place 0, and so on.
+  struct RateTable {
+    void set(std::int64_t place, double rate) {
+      if (rate == std::exchange(values[static_cast<std::size_t>(place)], rate)) return;
+      if (!tensor.is_cpu()) tensor[place].fill_(rate);
       else if (tensor.scalar_type() == at::kFloat)
-        *tensor.data_ptr<float>() = static_cast<float>(rate);
-      else *tensor.data_ptr<double>() = rate;
+        tensor.data_ptr<float>()[place] = static_cast<float>(rate);
+      else tensor.data_ptr<double>()[place] = rate;
     }
 
     torch::Tensor tensor;
-    double value = 0;
+    std::vector<double> values = std::vector<double>(most_in_a_recording);
   };
 
   /// What a plan knows a tensor by. On a CPU it follows a storage to other memory.
@@ -152,47 +163,61 @@ class Descent {
       if (clips) gradient_norm = norm;
       return count(skip);
     }
-    const auto earlier = std::ranges::count(mode->work.after, this, &LateAction::subject);
+    const auto earlier = count_in(*mode);
     if (earlier == 0) assume_same_state(*mode, clips);
+    // On a CPU a skipped update takes no place in the schedule, so the plan counts the others.
+    const bool counts_places = skip.defined() && skip.is_cpu();
+    torch::Tensor place;
+    if (counts_places)
+      place = earlier == 0 ? at::zeros({1}, at::kLong)
+                           : std::ranges::find(mode->work.after.rbegin(), mode->work.after.rend(),
+                                               this, &LateAction::subject)
+                                 ->outputs.back();
     const auto factor = std::make_shared<double>();
-    own_->update_all(rates_for(*mode, earlier, arithmetic_type_of(gradients), factor), skip);
+    Tensors group_rates;
+    for (const auto* table : tables_for(*mode, earlier, arithmetic_type_of(gradients), factor))
+      group_rates.push_back(counts_places ? table->tensor.index_select(0, place)[0]
+                                          : table->tensor[earlier]);
+    own_->update_all(group_rates, skip);
     LateAction action{"an update of " + name_, this};
-    action.run = [this, factor, clips, late_norm = action.keep(norm), late_skip = action.keep(skip),
-                  changed = trainable_parameters(optimizer_)] {
-      rates.apply_factor(optimizer_, *factor);
+    action.run = [this, factor, clips, counts_places, late_norm = action.keep(norm),
+                  late_skip = action.keep(skip), changed = trainable_parameters(optimizer_)] {
+      rates.apply_factor(optimizer_, counts_places ? factor_at(updates) : *factor);
       for (const auto& parameter : changed) parameter.unsafeGetTensorImpl()->bump_version();
       if (clips) gradient_norm = late_norm.defined() ? late_norm.clone() : late_norm;
       count(late_skip);
     };
+    if (counts_places) action.keep(place + (skip == 0));
     mode->work.after.push_back(std::move(action));
   }
 
-  /// Each group's rate for an update that follows `earlier` ones in its recording. Before each run
-  /// they get their values, and `factor` gets the schedule's.
-  Tensors rates_for(ThreadMode& mode, std::int64_t earlier, torch::Dtype dtype,
-                    const std::shared_ptr<double>& factor) {
-    std::vector<RateTensor*> places;
-    Tensors tensors;
+  /// Each group's table. Before each run, the place after the `earlier` ones gets its rate, and
+  /// `factor` gets the schedule's.
+  std::vector<RateTable*> tables_for(ThreadMode& mode, std::int64_t earlier, torch::Dtype dtype,
+                                     const std::shared_ptr<double>& factor) {
+    std::vector<RateTable*> tables;
     for (std::size_t group = 0; group < optimizer_.param_groups().size(); ++group) {
       const ThreadMode::Pause pause;
-      auto& tensor = places.emplace_back(&rate_tensors_[{earlier, group, dtype}])->tensor;
-      if (!tensor.defined()) tensor = at::zeros({}, at::device(replica_.device).dtype(dtype));
-      tensors.push_back(tensor);
+      auto& tensor = tables.emplace_back(&rate_tables_[{group, dtype}])->tensor;
+      if (!tensor.defined())
+        tensor = at::zeros({most_in_a_recording}, at::device(replica_.device).dtype(dtype));
     }
-    mode.before_each_run([this, earlier, factor, places] {
+    mode.before_each_run([this, earlier, factor, tables] {
       require_not_negative("schedule", "the factor", *factor = factor_at(updates + earlier));
       rates.notice_changes(optimizer_);
-      for (std::size_t i = 0; i < places.size(); ++i)
-        places[i]->set(rates.base[i] * rates.scale * *factor);
+      for (std::size_t i = 0; i < tables.size(); ++i)
+        tables[i]->set(earlier, rates.base[i] * rates.scale * *factor);
     });
-    return tensors;
+    return tables;
   }
 
   void assume_same_state(ThreadMode& mode, bool clips) const {
-    const auto visit = [this, clips](const auto& one) {
+    // A group that is added later changes the key.
+    const auto visit = [this, clips, groups = optimizer_.param_groups().size()](const auto& one) {
       for (const double limit : {clipping.max_norm, clipping.max_value, clipping.measure ? 1. : 0.})
         one(clips ? std::bit_cast<std::int64_t>(limit) : 0);
-      for (const auto& group : optimizer_.param_groups()) {
+      for (const auto& group : std::span(optimizer_.param_groups())
+                                   .first(std::min(groups, optimizer_.param_groups().size()))) {
         one(reinterpret_cast<std::intptr_t>(&group.options()));
         for (const auto& parameter : group.params()) {
           one(address_of(parameter));
@@ -211,8 +236,8 @@ class Descent {
   torch::optim::Optimizer& optimizer_;
   OwnOptimizer* own_;
   bool is_fused_;
-  /// By the update's place in its recording, the group and the type.
-  std::map<std::tuple<std::int64_t, std::size_t, torch::Dtype>, RateTensor> rate_tensors_;
+  /// By the group and the type.
+  std::map<std::pair<std::size_t, torch::Dtype>, RateTable> rate_tables_;
 };
 
 }}}  // namespace torchloop::v1::detail

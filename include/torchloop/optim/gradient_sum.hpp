@@ -220,7 +220,8 @@ class GradientSum {
     return weight.on_host() && weight.value() == 0;
   }
 
-  /// What a step then gives to the other optimizers, they have had already.
+  /// While L-BFGS repeats a step, the other optimizers already have their gradients from its first
+  /// run.
   bool is_in_anothers_closure() const {
     return replica_.optimizers.closure_of != nullptr &&
            replica_.optimizers.closure_of != &optimizer_;

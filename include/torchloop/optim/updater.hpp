@@ -27,7 +27,9 @@ class Updater {
   /// Returns whether the update can be part of the step's recording.
   bool join(ThreadMode& mode) {
     sum.is_from_plans = false;
-    if (std::ranges::count(mode.work.after, &descent, &LateAction::subject) == 0) {
+    descent.is_part_of_a_step = true;
+    const auto earlier = descent.count_in(mode);
+    if (earlier == 0) {
       mode.work.assumptions.emplace_back(
           [this, was = sum.pending()] { return sum.pending() == was; });
       mode.before_each_run([this] { replica->frozen.before_update(*optimizer); });
@@ -37,7 +39,8 @@ class Updater {
         : sum.group                ? "must meet the other processes"
         : sum.loss_scale           ? "must read on the host whether fp16 has overflowed"
         : sum.pending()            ? "has gradients from before the step"
-                                   : "";
+        : earlier == Descent::most_in_a_recording ? "it has updated thousands of times"
+                                                  : "";
     if (reason.empty()) mode.work.catch_up(&sum);
     else ThreadMode::catch_up(text_of("it updates optimizer \"", name, "\", which ", reason));
     return reason.empty();
@@ -119,10 +122,32 @@ class Updater {
       });
     } else if (sum.needs_closure) {
       descent.apply_by(gradients, nullptr, [&] { search(again); });
+    } else if (sum.group && is_one_of<RuleOptimizer>(*optimizer) &&
+               !std::exchange(has_tried_rule_, true)) {
+      const auto before = random_state(replica->device);
+      descent.apply(gradients, sum.is_from_plans);
+      require_same_weights_if_drawn(before);
     } else {
       descent.apply(gradients, sum.is_from_plans);
     }
     if (must_be_saveable) require_saveable(name, *optimizer);
+  }
+
+  /// Each process has random numbers of its own, which would drive their weights apart.
+  void require_same_weights_if_drawn(const State& before) const {
+    const auto is_same = [&](const auto& entry) {
+      return entry.second.equal(before.get(entry.first));
+    };
+    const auto now = random_state(replica->device);
+    if (!replica->collectives.any(!std::ranges::all_of(now.tensors(), is_same))) return;
+    double total = 0;
+    for (const auto& parameter : sum.parameters())
+      total += parameter.abs().sum(wide_float(parameter.device())).item<double>();
+    require(replica->collectives.largest(total) == -replica->collectives.largest(-total),
+            "optimizer: the rule of \"", name,
+            "\" draws random numbers, so the processes would get different weights. Set "
+            "shard_optimizers, under "
+            "which one process updates each, or add the noise to the loss");
   }
 
   void search(c10::function_ref<Tensors()> again) {
@@ -135,6 +160,8 @@ class Updater {
       return sum.loss();
     });
   }
+
+  bool has_tried_rule_ = false;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -95,6 +95,20 @@ class Optimizer {
 
 namespace torchloop { inline namespace v1 {
 
+namespace detail {
+
+/// A limit is part of the plans that clip, so they can be checked only while it stands.
+inline void set_limit(const Optimizer& optimizer, double& limit, double value) {
+  const auto runtime = runtime_of(optimizer);
+  const auto& descent = Access::state(optimizer)->descent;
+  if (runtime && !runtime->running_step && ThreadMode::recording() == nullptr && limit != value &&
+      (descent.is_part_of_a_step || descent.is_recorded_rule()))
+    runtime->check_own_steps();
+  limit = value;
+}
+
+}  // namespace detail
+
 TORCHLOOP_INLINE void Optimizer::backward(const torch::Tensor& loss,
                                           const BackwardOptions& options) const {
   auto& replica = *state_->replica;
@@ -178,7 +192,7 @@ TORCHLOOP_INLINE std::int64_t Optimizer::updates() const {
 TORCHLOOP_INLINE void Optimizer::clip_norm(double limit) const {
   detail::ThreadMode::catch_up("it calls Optimizer::clip_norm");
   detail::require_positive("clip_norm", "the limit", limit);
-  state_->descent.clipping.max_norm = limit;
+  detail::set_limit(*this, state_->descent.clipping.max_norm, limit);
 }
 
 TORCHLOOP_INLINE Number Optimizer::skipped_updates() const {
@@ -189,7 +203,7 @@ TORCHLOOP_INLINE Number Optimizer::skipped_updates() const {
 TORCHLOOP_INLINE void Optimizer::clip_value(double limit) const {
   detail::ThreadMode::catch_up("it calls Optimizer::clip_value");
   detail::require_positive("clip_value", "the limit", limit);
-  state_->descent.clipping.max_value = limit;
+  detail::set_limit(*this, state_->descent.clipping.max_value, limit);
 }
 
 TORCHLOOP_INLINE void Optimizer::measure_gradient_norm() const {

@@ -143,15 +143,20 @@ struct RuntimeState {
 
   /// Before a result leaves the run, in a checkpoint or at the end of a fit. All processes call it.
   void check_steps() const {
-    collectives().on_all([&] {
-      give_back_gradients();
-      for (const auto& entry : compiled_steps) {
-        if (const auto compiler = entry.lock()) compiler->check();
-      }
-      for (const auto& updater : optimizers) {
-        if (updater->descent.compiler) updater->descent.compiler->check();
-      }
-    });
+    collectives().on_all([&] { check_own_steps(); });
+  }
+
+  /// Fails where a plan has run in place of a step or an update that has changed since.
+  void check_own_steps() const { on_compilers(&Compiler::check); }
+
+  void on_compilers(void (Compiler::*action)()) const {
+    give_back_gradients();
+    for (const auto& entry : compiled_steps) {
+      if (const auto compiler = entry.lock()) std::invoke(action, *compiler);
+    }
+    for (const auto& updater : optimizers) {
+      if (updater->descent.compiler) std::invoke(action, *updater->descent.compiler);
+    }
   }
 
   /// Fails where a checkpoint would lack an optimizer's state. Members that are tracked are taken

@@ -188,6 +188,7 @@ class Fit {
             " while it trained, and that cannot be restored. "
             "Give an optimizer all its parameters before fit, and freeze those that are to wait");
     changes.start_watching();
+    trainer_->runtime_state().on_compilers(&Compiler::allow_a_change);
     for (const auto& updater : trainer_->runtime_state().optimizers)
       updater->sum.coverage.look_again();
     fit_.updates.latest = fit_.updates.earlier = trainer_->counters.updates;

@@ -6,7 +6,7 @@
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What a compiled step takes for granted of the models: each module's mode, where the weights
-/// are, and which are frozen.
+/// are, which are frozen, and which the optimizers have.
 class ModelSetting {
  public:
   explicit ModelSetting(const RuntimeState& runtime) {
@@ -15,6 +15,7 @@ class ModelSetting {
     }
     for (const auto& weight : runtime.replica->weights()) weights_.push_back(weight.second);
     for (const auto& updater : runtime.optimizers) {
+      groups_.emplace_back(updater->optimizer, updater->optimizer->param_groups().size());
       for (const auto& named : loose_among(named_parameters_of(*updater)))
         weights_.push_back(named.second);
     }
@@ -34,7 +35,16 @@ class ModelSetting {
   /// Runs `work` in this setting, whatever the models have by now.
   void run_in(c10::function_ref<void()> work) const {
     if (holds()) return work();
-    const auto back = c10::make_scope_exit([&, present = now()] { put(present); });
+    std::vector<std::pair<torch::optim::Optimizer*, torch::optim::OptimizerParamGroup>> added;
+    const auto back = c10::make_scope_exit([&, present = now()] {
+      put(present);
+      for (auto group = added.rbegin(); group != added.rend(); ++group)
+        group->first->param_groups().push_back(group->second);
+    });
+    for (const auto& [optimizer, count] : groups_) {
+      for (auto& all = optimizer->param_groups(); all.size() > count; all.pop_back())
+        added.emplace_back(optimizer.get(), all.back());
+    }
     put(taken_);
     work();
   }
@@ -76,6 +86,8 @@ class ModelSetting {
 
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   Tensors weights_;
+  /// Each optimizer, with the number of its parameter groups.
+  std::vector<std::pair<std::shared_ptr<torch::optim::Optimizer>, std::size_t>> groups_;
   Values taken_;
 };
 

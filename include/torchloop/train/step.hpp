@@ -162,10 +162,6 @@ TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer
       updater->sum.accept(late_loss, gradients, as_usual(late_weight), lends);
     };
     mode->work.after.push_back(std::move(action));
-    mode->work.assumptions.emplace_back(
-        [updater, groups = updater->optimizer->param_groups().size()] {
-          return updater->optimizer->param_groups().size() == groups;
-        });
   } else {
     updater->sum.backward(loss, weight.value_or(Number(step.samples)), retain_graph,
                           step.overlap && is_next_to_send(step.runtime->optimizers, *updater));

@@ -23,7 +23,7 @@ class StepCompiler {
       start_on(runtime);
     if (!compiler_) return as_usual();
     runtime.give_back_gradients();
-    // A filler has no gradients, and so does not keep its group from compiling the update.
+    // A group compiles an update only if all its processes say so, and one with a filler agrees.
     bool is_from_plans = state.samples == 0;
     if (!state.training || state.samples == 0 || !can_compile(runtime, call))
       compiler_->run_apart(as_usual);
@@ -41,7 +41,8 @@ class StepCompiler {
     setting_.reset();
     const auto device = runtime.replica->device;
     std::unique_ptr<Executor> executor;
-    if (mode_ != CompileSwitch::off && device.is_cpu() && on_cpu_too_)
+    if (mode_ != CompileSwitch::off && device.is_cpu() &&
+        (on_cpu_too_ || mode_ == CompileSwitch::check))
       executor = std::make_unique<CpuExecutor>();
     else if (auto capturer = mode_ != CompileSwitch::off ? find_(device) : nullptr)
       executor = std::make_unique<GraphExecutor>(std::move(capturer));
@@ -62,8 +63,9 @@ class StepCompiler {
              false;
     for (const auto& tensor : call.tensors) {
       if (!tensor.defined()) continue;
-      if (!is_plain(tensor))
-        return warn("its batch has a sparse, nested or quantized tensor"), false;
+      if (!is_plain(tensor) || tensor.is_cpu() != runtime.replica->device.is_cpu())
+        return warn("its batch has a sparse, nested or quantized tensor, or one on another device"),
+               false;
       if (tensor.requires_grad() &&
           (!tensor.is_leaf() ||
            TensorSet(runtime.replica->optimizers.parameters()).contains(tensor)))

@@ -10,6 +10,11 @@ namespace torchloop { inline namespace v1 { namespace detail {
 class CpuExecutor final : public Executor {
  public:
   std::unique_ptr<Executor> another() const override { return std::make_unique<CpuExecutor>(); }
+  bool captures() const override { return false; }
+
+  void run_without_plan(const TensorFunction& function, const Tensors& inputs, bool) override {
+    run_unrecorded(function, inputs);
+  }
 
   Recorded record(const TensorFunction& function, const Tensors& given, Purpose purpose,
                   const Recording* earlier) override {
@@ -22,8 +27,8 @@ class CpuExecutor final : public Executor {
     auto& recording = *made.recording;
     if (purpose == Purpose::plan && recording.can_be_repeated()) {
       const MaskedTraps masked;
-      auto plan = std::make_unique<CpuPlan>(recording.trace, workspace_, /*with_kernels=*/true);
-      if (is_whole(recording, *plan, inputs)) made.plan = std::move(plan);
+      if (is_whole(recording, inputs))
+        made.plan = std::make_unique<CpuPlan>(recording.trace, workspace_, /*with_kernels=*/true);
       else recording.host.obstacle = "a part of it goes round LibTorch, as through data_ptr";
     }
     if (only_looks || (purpose != Purpose::run && recording.can_be_repeated()))
@@ -32,27 +37,21 @@ class CpuExecutor final : public Executor {
   }
 
  private:
-  /// Whether the recorded operations give what the function itself gave.
-  bool is_whole(const Recording& recording, CpuPlan& plan, const Tensors& inputs) const {
-    const auto views = views_of_results(recording.trace);
-    auto expected = recording.changes.present_values();
-    for (const auto& [buffer, view] : views)
+  /// Whether the recorded calls, made again as they are, give what the function itself gave. A plan
+  /// with kernels could not tell, since some results are mostly rounding.
+  bool is_whole(const Recording& recording, const Tensors& inputs) const {
+    CpuPlan calls(recording.trace, workspace_, /*with_kernels=*/false);
+    auto expected = recording.changes.present_values(), found = recording.changes.changed();
+    for (const auto& [buffer, view] : views_of_results(recording.trace)) {
       expected.push_back(tensor_at(view, recording.trace.buffers[buffer].storage));
-    const auto gives_expected = [&](CpuPlan& tried, double tolerance) {
-      bool agrees = false;
-      recording.changes.rewound([&] {
-        recording.draws.repeat([&] { tried.run(inputs); });
-        auto found = recording.changes.changed();
-        for (const auto& [buffer, view] : views)
-          found.push_back(tensor_at(view, tried.storage_of(buffer)));
-        agrees = are_close(found, expected, tolerance);
-      });
-      return agrees;
-    };
-    if (gives_expected(plan, 1e-3)) return true;
-    // Where a result is mostly rounding, only LibTorch's own kernels can tell.
-    CpuPlan unchanged(recording.trace, workspace_, /*with_kernels=*/false);
-    return gives_expected(unchanged, 1e-4);
+      found.push_back(tensor_at(view, calls.storage_of(buffer)));
+    }
+    bool agrees = false;
+    recording.changes.rewound([&] {
+      recording.draws.repeat([&] { calls.run(inputs); });
+      agrees = are_close(found, expected, 1e-4);
+    });
+    return agrees;
   }
 
   std::shared_ptr<CpuPlan::Workspace> workspace_ = std::make_shared<CpuPlan::Workspace>();

@@ -58,6 +58,7 @@ class CpuPlan final : public Plan {
     }
     for (const auto buffer : elsewhere_) bases_[buffer] = storages_[buffer].data_ptr().get();
     for (const auto& step : steps_) {
+      done = step.position;
       if (const auto* tiles = std::get_if<TileProgram>(&step.work))
         tiles->run(bases_.data(), start_ + scratch_);
       else if (const auto* direct = std::get_if<DirectCall>(&step.work)) (*direct)(bases_.data());
@@ -72,6 +73,8 @@ class CpuPlan final : public Plan {
   struct Step {
     std::variant<TileProgram, DirectCall, Call> work;
     std::vector<std::size_t> freed{};
+    /// Of a call, which alone can throw: its number in the trace.
+    std::size_t position = 0;
   };
 
   void add_step(const Program& program, std::size_t number, bool tuned) {
@@ -92,7 +95,9 @@ class CpuPlan final : public Plan {
       Call call(*stage.call, program.trace, storages_, tuned);
       explanation += text_of("  LibTorch: ", stage.call->op()->schema().name(),
                              call.is_tuned() ? ", tuned" : "", ", because ", stage.reason);
-      steps_.push_back({std::move(call)});
+      steps_.push_back({std::move(call),
+                        {},
+                        static_cast<std::size_t>(stage.call - program.trace.graph.nodes.data())});
     }
     explanation += '\n';
     for (const auto& use : stage.uses) {

@@ -18,31 +18,33 @@ class GraphExecutor final : public Executor {
     return std::make_unique<GraphExecutor>(capturer_->another());
   }
 
-  std::int64_t warm_ups() const override { return 3; }
-  void warm_up(const std::function<void()>& work) override { capturer_->warm_up(work); }
+  bool captures() const override { return true; }
   bool has_room_for_a_plan() const override {
     return family_->has_ended || family_->plans < most_plans;
   }
 
+  void run_without_plan(const TensorFunction& function, const Tensors& inputs,
+                        bool warms_up) override {
+    const auto work = [&] {
+      on_copies(inputs, std::bind_front(run_unrecorded, std::cref(function)));
+    };
+    warms_up ? capturer_->warm_up(work) : work();
+  }
+
   Recorded record(const TensorFunction& function, const Tensors& given, Purpose purpose,
                   const Recording* earlier) override {
-    const auto inputs = on_own_storages(given, /*copies=*/true);
     Recorded made;
-    const auto record_as = [&](ThreadMode::Run run) {
+    const auto record_as = [&](ThreadMode::Run run, const Tensors& inputs) {
       made.recording =
           std::make_unique<Recording>(function, inputs, capturer_->stream().device(), run, earlier);
     };
     if (purpose == Purpose::run || purpose == Purpose::check) {
-      warm_up([&] { record_as(ThreadMode::Run::real); });
-      const auto& recording = *made.recording;
-      for (std::size_t i = 0, buffer = 0; i < inputs.size(); ++i) {
-        if (inputs[i].defined() &&
-            (recording.trace.buffers[buffer++].is_written || !recording.host.obstacle.empty()))
-          overwrite(given[i], inputs[i]);
-      }
+      capturer_->warm_up(
+          [&] { on_copies(given, std::bind_front(record_as, ThreadMode::Run::real)); });
       return made;
     }
-    auto& graph = capture([&] { record_as(ThreadMode::Run::capture); },
+    const auto inputs = on_own_storages(given, /*copies=*/true);
+    auto& graph = capture([&] { record_as(ThreadMode::Run::capture, inputs); },
                           earlier != nullptr ? earlier->leaves : Tensors());
     made.recording->has_run = false;
     auto storages = take_results(*made.recording);
@@ -56,8 +58,8 @@ class GraphExecutor final : public Executor {
  private:
   static constexpr std::size_t most_plans = 8;
 
-  /// Graphs that share one stream and one pool of memory, and so end together. Those of looks are
-  /// never replayed, but must live as long.
+  /// Graphs that share one stream and one pool of memory, and so end together. One that was
+  /// captured only to be compared is never replayed, but must live as long.
   struct Family {
     void end() {
       graphs.clear();
@@ -106,6 +108,21 @@ class GraphExecutor final : public Executor {
     std::vector<std::pair<torch::Tensor, bool>> inputs_;
     std::vector<c10::Storage> storages_;
   };
+
+  /// A graph reads copies of its inputs. So must every other run, since the device picks its
+  /// kernels by how a tensor is aligned.
+  static void on_copies(const Tensors& given, const TensorFunction& work) {
+    const auto copies = on_own_storages(given, /*copies=*/true);
+    const auto version_of = [](const torch::Tensor& tensor) {
+      return tensor.defined() ? tensor._version() : 0;
+    };
+    std::vector<std::int64_t> versions;
+    std::ranges::transform(copies, std::back_inserter(versions), version_of);
+    work(copies);
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      if (version_of(copies[i]) != versions[i]) overwrite(given[i], copies[i]);
+    }
+  }
 
   DeviceGraph& capture(const std::function<void()>& work, const Tensors& leaves) {
     if (family_->has_ended) family_ = std::make_shared<Family>();
