@@ -409,13 +409,14 @@ TEST_CASE("a captured step is checked too, and does each batch's work on the dev
   CHECK_FAILS(trainer.fit(Batches(3, filled(1, 1))), has_changed);
 }
 
+void refuse_any_call(const c10::OperatorHandle& /*op*/, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK(false, "the fallback");
+}
+
 TEST_CASE("recording works where LibTorch has a fallback of its own on the key") {
   torch::Library library(torch::Library::IMPL, "_", tl::detail::interception_key, __FILE__,
                          __LINE__);
-  constexpr auto refuse = [](const c10::OperatorHandle&, torch::jit::Stack*) {
-    TORCH_CHECK(false, "the fallback");
-  };
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<+refuse>());
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_any_call>());
   const Warnings warnings;
   const OneWeight one;
   trainer_of(true, one.rt, one.step()).fit(Batches(12, filled(1, 1)));

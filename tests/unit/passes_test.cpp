@@ -30,6 +30,7 @@ std::string outline_of(const compiler::Program& program) {
   std::vector<std::string> stages;
   for (const auto& stage : program.stages) {
     std::vector<std::string> names;
+    names.reserve(stage.ops.size());
     for (const auto& op : stage.ops) names.push_back(op.source->op()->schema().name().substr(6));
     stages.push_back(stage.call != nullptr ? '[' + stage.call->op()->schema().name().substr(6) + ']'
                                            : c10::Join("+", names));

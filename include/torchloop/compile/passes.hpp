@@ -32,6 +32,7 @@ inline void skip_last_copies(Program& program) {
 /// Drops each stage whose results nothing uses, unless it draws numbers or may have other effects.
 inline void remove_unused(Program& program) {
   std::vector<bool> needed;
+  needed.reserve(program.buffers.size());
   for (const auto& buffer : program.buffers) needed.push_back(buffer.outlives_run());
   std::vector<Stage> kept;
   for (auto stage = program.stages.rbegin(); stage != program.stages.rend(); ++stage) {

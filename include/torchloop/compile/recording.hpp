@@ -104,7 +104,7 @@ class Recording {
         ++handles[outputs.emplace_back(tracer.add_output(output), output).first];
         line += text_of(", %", outputs.back().first);
       }
-      if (action.owner) objects.push_back(*action.owner);
+      if (const auto& owner = action.owner) objects.push_back(*owner);
     }
     leaves = std::move(tracer.leaves);
     tracer.settle(changes);

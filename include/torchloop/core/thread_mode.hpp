@@ -51,7 +51,8 @@ std::function<bool()> unchanged(const Visit& visit) {
     std::size_t next = 0;
     bool same = true;
     visit([&](std::int64_t number) {
-      same = same && next < numbers.size() && numbers[next++] == number;
+      same = same && next < numbers.size() && numbers[next] == number;
+      ++next;
     });
     return same && next == numbers.size();
   };

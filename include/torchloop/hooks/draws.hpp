@@ -43,6 +43,7 @@ class Draws {
   void repeat(const std::function<void()>& work) const {
     if (draws_.empty() && !were_steered_) return work();
     std::vector<std::pair<at::Generator, torch::Tensor>> present;
+    present.reserve(watched_.size());
     for (const auto& [address, each] : watched_)
       present.emplace_back(each.generator, state_of(each.generator));
     auto next = draws_.begin();

@@ -151,6 +151,7 @@ class GraphExecutor final : public Executor {
   /// other graph overwrites.
   static std::vector<c10::Storage> take_results(const Recording& recording) {
     std::vector<c10::Storage> storages;
+    storages.reserve(recording.trace.buffers.size());
     for (const auto& buffer : recording.trace.buffers) storages.push_back(buffer.storage);
     for (const auto& [buffer, storage] : recording.assigned) {
       storages[buffer] = storage_of_size(storage.nbytes(), storage.device());
