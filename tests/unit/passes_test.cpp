@@ -95,8 +95,8 @@ TEST_CASE("remove_unused keeps results, changes and draws") {
 
 TEST_CASE("fuse_stages joins operations on the same rows, up to a sum over them") {
   const Traced traced([](const Tensor& x) {
-    const auto first = x.exp(), other = x.cumsum(0);
-    return (first.tanh() - first.mean()) * other;
+    const auto first = x.exp(), other = x.cumsum(0), bent = first.tanh();
+    return (bent - first.mean()) * other;
   });
   compiler::Program program(traced.trace());
   compiler::lower_to_rows(program);
