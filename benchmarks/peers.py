@@ -101,12 +101,12 @@ def gpt2() -> Workload:
 
 
 def export(folder: str) -> None:
+    import torchloop
+
     for name, options in [("unet", {"return_dict": False}), ("gpt2", {})]:
         work = workload(name)
         inputs = tuple(work.batch[:-1])
-        shapes = [{0: torch.export.Dim.AUTO}] * len(inputs) + [None] * len(options)
-        program = torch.export.export(work.model.train(), inputs, options, dynamic_shapes=shapes)
-        torch.export.save(program, f"{folder}/{name}.pt2")
+        torchloop.export(work.model.train(), inputs, f"{folder}/{name}.pt2", kwargs=options)
 
 
 def workload(name: str) -> Workload:

@@ -80,7 +80,7 @@ set_tests_properties(${all_tests} PROPERTIES ENVIRONMENT_MODIFICATION "OMP_WAIT_
 # The longest go first, so that none ends alone on one core.
 set_tests_properties(test_package test_source PROPERTIES COST 200)
 set_tests_properties(test_accelerator test_distributed test_examples test_exported test_large
-                     test_launchers test_programs test_science PROPERTIES COST 100)
+                     test_launchers test_programs test_saved_models test_science PROPERTIES COST 100)
 
 add_executable(loader_tests EXCLUDE_FROM_ALL unit/data_test.cpp unit/replay_test.cpp)
 set_target_properties(loader_tests PROPERTIES UNITY_BUILD ON)

@@ -103,12 +103,6 @@ bool Job::finish(const tl::History& history) {
   return true;
 }
 
-bool Job::finish(const tl::History& history, const torch::nn::Module& model) {
-  if (!finish(history)) return false;
-  if (rank_ == 0 && !out.empty()) tl::save_weights(model, out / "weights.safetensors");
-  return true;
-}
-
 std::ostream& Job::print() { return rank_ == 0 ? std::cout : nowhere_; }
 
 }  // namespace example

@@ -9,6 +9,7 @@
 #include <ostream>
 #include <torchloop/captured.hpp>
 #include <torchloop/compiled.hpp>
+#include <torchloop/exported.hpp>
 #include <torchloop/torchloop.hpp>
 #include <vector>
 
@@ -45,8 +46,16 @@ class Job : public Flags {
 
   /// Prints the time, and keeps the metrics. Returns whether training ran to its end.
   bool finish(const tl::History& history);
-  /// With `--out`, it keeps the weights too.
-  bool finish(const tl::History& history, const torch::nn::Module& model);
+  /// With `--out`, it keeps the weights too, and the model as a `.pt2` for inputs like `example`.
+  template <class Module>
+  bool finish(const tl::History& history, const tl::Model<Module>& model,
+              const std::vector<torch::Tensor>& example, const tl::SaveModelOptions& options = {}) {
+    if (!finish(history)) return false;
+    if (rank_ > 0 || out.empty()) return true;
+    tl::save_weights(model, out / "weights.safetensors");
+    tl::save_model(model, example, out / "model.pt2", options);
+    return true;
+  }
 
   /// Standard output on rank 0, and nowhere on the others.
   std::ostream& print();

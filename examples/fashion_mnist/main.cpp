@@ -20,6 +20,6 @@ int main(int argc, char** argv) {
 
     auto trainer = job.trainer(rt, tl::supervised(net, opt, tl::cross_entropy, tl::accuracy));
     trainer.add(tl::Progress());
-    job.finish(trainer.fit(train, test, job.limits()), *net);
+    job.finish(trainer.fit(train, test, job.limits()), net, {images.slice(0, 0, 1)});
   });
 }

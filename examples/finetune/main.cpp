@@ -40,6 +40,6 @@ int main(int argc, char** argv) {
       step.mean("accuracy", tl::accuracy(scores, batch.target));
     });
     trainer.add(tl::Progress());
-    job.finish(trainer.fit(train, test, job.limits()), *net);
+    job.finish(trainer.fit(train, test, job.limits()), net, {torch::zeros({1, 3, 64, 64})});
   });
 }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torchloop
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,15 +30,15 @@ torch.manual_seed(0)
 lora = LoraConfig(task_type="CAUSAL_LM", r=4, lora_dropout=0.05)
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32), lora)
 varies = torch.export.Dim.DYNAMIC
-program = torch.export.export(
+torchloop.export(
     model.train(),
-    (rows[:2, :-1].contiguous(),),
-    {"use_cache": False},
+    (rows[:2, :-1],),
+    flags.folder / "model.pt2",
+    kwargs={"use_cache": False},
     dynamic_shapes={"input_ids": {0: varies, 1: varies}, "use_cache": None},
 )
 
 model.peft_config["default"].save_pretrained(flags.folder)
-torch.export.save(program, flags.folder / "model.pt2")
 held_out = max(len(rows) // 10, 1)
 np.save(flags.folder / "train.npy", rows[:-held_out].numpy())
 np.save(flags.folder / "valid.npy", rows[-held_out:].numpy())

@@ -21,6 +21,9 @@ int main(int argc, char** argv) {
                      /*required=*/true}});
 
   return job.run(argc, argv, [&](const tl::Runtime& rt) {
+    if (!job.out.empty() && weakly_canonical(job.out) == weakly_canonical(folder))
+      throw std::runtime_error(
+          "--out gets a model.pt2 too, so it must be another folder than --model");
     const auto net = rt.model("net", tl::Exported(folder / "model.pt2"), {.save_frozen = false});
     const auto opt = rt.optimizer<tl::AdamW>("opt", net, {.lr = job.lr});
 
@@ -47,6 +50,9 @@ int main(int argc, char** argv) {
     rt.on_rank_zero([&] {
       tl::save_weights(net, folder / "adapter_model.safetensors",
                        {.trainable_only = true, .rename = as_peft_saves_it, .buffers = false});
+      if (job.out.empty()) return;
+      tl::save_model(net, {tl::load_tensor(folder / "valid.npy").slice(0, 0, 1).slice(1, 1)},
+                     job.out / "model.pt2", {.varying = {{.dimension = 1}}});
     });
   });
 }

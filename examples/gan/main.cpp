@@ -63,7 +63,7 @@ int main(int argc, char** argv) {
       step.mean("critic_loss", critic_loss);
     });
     trainer.add(tl::Progress());
-    job.finish(trainer.fit(train, job.limits()), *generator);
+    job.finish(trainer.fit(train, job.limits()), generator, {torch::zeros({1, latent})});
 
     const double after = distance();
     job.results.update({{"distance_before", before}, {"distance_after", after}});

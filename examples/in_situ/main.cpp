@@ -30,7 +30,10 @@ int main(int argc, char** argv) {
     const auto opt = rt.optimizer<tl::Adam>("opt", net, {.lr = job.lr});
     auto trainer = job.trainer(rt, tl::supervised(net, opt, tl::mse, tl::r2));
     trainer.add(tl::Progress());
-    if (!job.finish(trainer.fit(live, job.limits()), *net)) return;
+    if (!job.finish(trainer.fit(live, job.limits()), net,
+                    {torch::zeros({1, 1, example::HeatSolver::side, example::HeatSolver::side})},
+                    {.varying = {{.dimension = 2}, {.dimension = 3}}}))
+      return;
     job.results["solver_steps"] = solver->steps_taken();
     job.print() << "the solver took " << solver->steps_taken() << " steps\n";
   });

@@ -18,7 +18,7 @@ int main(int argc, char** argv) {
     const auto opt = rt.optimizer<tl::Adam>("opt", net, {.lr = job.lr});
     auto trainer = job.trainer(rt, tl::supervised(net, opt, tl::mse));
     trainer.add(tl::Progress({.every_epochs = 10}));
-    if (!job.finish(trainer.fit(train, job.limits()), *net)) return;
+    if (!job.finish(trainer.fit(train, job.limits()), net, {test.input})) return;
 
     const auto file = std::filesystem::temp_directory_path() /
                       ("plane-" + std::to_string(std::random_device()()) + ".safetensors");

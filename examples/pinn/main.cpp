@@ -55,7 +55,7 @@ int main(int argc, char** argv) {
       options.validate_every_updates = 20;
       history = trainer.fit(tl::Loader(points, {.batch_size = points.size()}), options);
     }
-    if (!job.finish(history, *net)) return;
+    if (!job.finish(history, net, {grid.slice(0, 0, 1)})) return;
     job.results["error"] = history.last("valid/error");
     job.print() << "relative L2 error against the Cole-Hopf solution: "
                 << history.last("valid/error") << '\n';

@@ -42,7 +42,7 @@ int main(int argc, char** argv) {
     auto trainer = job.trainer(rt, tl::supervised(net, opt, tl::cross_entropy));
     const auto& seconds = trainer.add(EpochTimer()).seconds;
     trainer.add(tl::Progress());
-    job.finish(trainer.fit(train, job.limits()), *net);
+    job.finish(trainer.fit(train, job.limits()), net, {images.slice(0, 0, 1)});
 
     job.results["epoch_seconds"] = seconds;
     if (seconds.empty()) return;

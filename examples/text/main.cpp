@@ -52,7 +52,10 @@ int main(int argc, char** argv) {
     trainer.add(tl::Progress());
     auto options = job.limits();
     options.accumulate = accumulate;
-    if (!job.finish(trainer.fit(train, options), *net)) return;
+    if (!job.finish(trainer.fit(train, options), net,
+                    {torch::zeros({1, example::context_bytes}, torch::kLong)},
+                    {.varying = {{.dimension = 1}}}))
+      return;
 
     for (int i = 0; i < 3; ++i) {
       const auto line = write_a_line(rt, net);

@@ -32,7 +32,8 @@ Timed train(example::Job& job, const tl::Runtime& rt, const example::UNet& start
   const auto history = trainer.fit(batch, job.limits());
   rt.synchronize();
   const Timed timed{rt.device(), example::seconds_since(begun)};
-  if (main && job.finish(history, *net) && !save.empty() && rt.rank() == 0) {
+  if (main && job.finish(history, net, {data.images, data.timesteps}) && !save.empty() &&
+      rt.rank() == 0) {
     tl::save_weights(net, save);
   }
   return timed;

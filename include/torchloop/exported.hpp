@@ -1,37 +1,40 @@
 #pragma once
 
-#include <torch/nn/module.h>
-
 #include <concepts>
 #include <filesystem>
 #include <map>
 #include <memory>
 #include <string>
 #include <torchloop/core/definitions.hpp>
+#include <torchloop/core/handles.hpp>
+#include <torchloop/core/model_function.hpp>
 #include <vector>
 
 namespace torchloop { inline namespace v1 {
 
 namespace detail {
 struct ExportedModel;
+class ModeRules;
 }  // namespace detail
 
 /// Options of `Exported`.
 struct ExportedOptions {
-  /// Runs the graph as it is where it cannot follow a mode, as when it was exported in eval mode
-  /// and is trained. Otherwise that is a failure.
+  /// Trains and evaluates a plain archive of `model.train()`, as `torch.export.save` writes. Its
+  /// gradients are then those of its graph, and `eval()` only turns dropout off and has norms use
+  /// their statistics. The model may do otherwise, and nothing shows it.
   bool unchecked = false;
 };
 
-/// A PyTorch model that `torch.export.save` wrote, as a module that trains. It has Python's
-/// submodules, parameters and buffers, with their names, ties and frozen flags. A copy shares them.
-class Exported : public torch::nn::Module {
+/// A PyTorch model from a `.pt2` archive, as a module. It has Python's submodules, parameters and
+/// buffers, with their names, ties and frozen flags. A copy shares them. It starts in eval mode,
+/// and `Runtime::model` puts it in training mode unless `eval()` was called.
+class Exported : public detail::LoadedModule {
  public:
-  /// Reads an archive of `model.train()`. `eval()`, also of a submodule, then turns dropout off and
-  /// has norms use their statistics.
+  /// An archive from `torchloop.export` trains and evaluates. A plain one, from `save_model` or
+  /// `torch.export.save`, runs as it was written.
   explicit Exported(const std::filesystem::path& archive, const ExportedOptions& options = {});
-  /// For a model whose modes differ by more than that. The second archive is of `model.eval()`, and
-  /// runs on the first one's weights.
+  /// Two plain archives, of `model.train()` and `model.eval()`. The second runs on the first one's
+  /// weights. Nothing has compared their gradients with the model's.
   Exported(const std::filesystem::path& training, const std::filesystem::path& evaluation,
            const ExportedOptions& options = {});
 
@@ -61,14 +64,47 @@ class Exported : public torch::nn::Module {
 
  private:
   std::shared_ptr<detail::ExportedModel> model_;
-  ExportedOptions options_;
+  std::shared_ptr<const detail::ModeRules> rules_;
 };
+
+/// A dimension of one of a model's inputs.
+struct InputDimension {
+  std::size_t input = 0, dimension = 1;
+};
+
+/// Options of `save_model`.
+struct SaveModelOptions {
+  /// The sizes that vary besides the batch's, such as a length. Where two inputs have the same size
+  /// in the same dimension, and both are named, those stay equal.
+  std::vector<InputDimension> varying{};
+  /// Whether dimension 0 varies, in all inputs that have as many rows as the first.
+  bool batch_varies = true;
+};
+
+namespace detail {
+void save_traced(torch::nn::Module& module, const ModelFunction& forward, Tensors example,
+                 const std::filesystem::path& path, const SaveModelOptions& options);
+}  // namespace detail
+
+/// Writes what a model does in eval mode, and its weights, as a `.pt2` archive: atomically, and
+/// only once its graph has matched the model at sizes that were not traced. `example` has the
+/// arguments of its `forward`. `torch.export.load` and `Exported` run the file, and `python -m
+/// torchloop onnx` converts it.
+template <ModuleLike Module>
+void save_model(Module&& model, const std::vector<torch::Tensor>& example,
+                const std::filesystem::path& path, const SaveModelOptions& options = {}) {
+  // Its modes are put back, so a const model stays as it was.
+  auto& module = const_cast<std::remove_const_t<detail::Pointee<Module>>&>(detail::pointee(model));
+  detail::save_traced(module, detail::forward_of(module), example, path, options);
+}
 
 }}  // namespace torchloop::v1
 
 #if TORCHLOOP_DEFINITIONS
 
+#include <torchloop/io/weight_files.hpp>
 #include <torchloop/models/mode_checks.hpp>
+#include <torchloop/models/model_saver.hpp>
 #include <torchloop/models/recomputed_blocks.hpp>
 #include <torchloop/models/submodule_patterns.hpp>
 
@@ -77,7 +113,7 @@ namespace torchloop { inline namespace v1 {
 namespace detail {
 
 inline void with_archive(const std::filesystem::path& path,
-                         const std::function<void(const ReadRecord&)>& use) {
+                         const std::function<void(const Archive&)>& use) {
   const auto file = open_bytes(path);
   refuse_look_alike(file);
   const c10::InferenceMode trainable_tensors(false);
@@ -104,42 +140,116 @@ inline torch::Device device_of(const ExportedProgram& program,
   return inputs.empty() ? torch::kCPU : inputs.front().device();
 }
 
+inline std::vector<FreeSize> free_sizes_of(const Tensors& example,
+                                           const SaveModelOptions& options) {
+  auto varying = options.varying;
+  for (std::size_t i = 0; options.batch_varies && i < example.size(); ++i) {
+    const auto first =
+        std::ranges::find_if(example, [](const auto& input) { return input.dim() > 0; });
+    if (example[i].dim() > 0 && example[i].size(0) == first->size(0)) varying.push_back({i, 0});
+  }
+  std::map<std::pair<std::size_t, std::int64_t>, std::set<std::pair<std::size_t, std::size_t>>>
+      places;
+  for (const auto& [input, dimension] : varying) {
+    require(input < example.size() && dimension < example[input].sizes().size(),
+            "the example has no dimension ", dimension, " of input ", input);
+    require(example[input].sizes()[dimension] > 0, "the example's input ", input, " is empty");
+    places[{dimension, example[input].sizes()[dimension]}].emplace(input, dimension);
+  }
+  std::vector<FreeSize> sizes;
+  sizes.reserve(places.size());
+  for (const auto& entry : places) sizes.push_back({{entry.second.begin(), entry.second.end()}});
+  return sizes;
+}
+
+/// As Python's arguments, so with no dots.
+inline std::vector<std::string> input_names_of(const torch::nn::Module& module, std::size_t count) {
+  std::vector<std::string> names;
+  if (const auto* exported = module.as<Exported>()) names = exported->input_names();
+  for (auto& name : names) std::ranges::replace(name, '.', '_');
+  while (names.size() < count)
+    names.push_back(count == 1 ? "input" : text_of("input_", names.size()));
+  return names;
+}
+
+TORCHLOOP_INLINE void save_traced(torch::nn::Module& module, const ModelFunction& forward,
+                                  Tensors example, const std::filesystem::path& path,
+                                  const SaveModelOptions& options) try {
+  require(extension_of(path) == ".pt2",
+          "its name must end in .pt2. For ONNX, then run python -m torchloop onnx");
+  require(!example.empty() && std::ranges::all_of(example, &torch::Tensor::defined),
+          "the example needs a tensor for each input");
+  const c10::InferenceMode ordinary_tensors(false);
+  const torch::NoGradGuard no_gradients;
+  const auto weights = weights_of(module);
+  const auto device = (weights.empty() ? example.front() : weights.front().second).device();
+  for (auto& input : example) input = input.detach().to(device);
+  const AutocastScope full_precision(device.type(), Precision::fp32);
+  const EvalMode evaluating({&module});
+  const auto archive = ModelSaver(module, forward, example, free_sizes_of(example, options))
+                           .checked_archive(input_names_of(module, example.size()));
+  write_atomically(path, [&](const File& file) { archive.write_to(file); });
+} catch (const Failure& failure) {
+  const std::string_view cause = failure.what();
+  fail("save_model: cannot write the model to ", path.string(), ": ", cause,
+       cause.find("size") == cause.npos
+           ? ""
+           : ". For the example's sizes alone, set .batch_varies = false and leave .varying empty");
+}
+
 }  // namespace detail
 
 TORCHLOOP_INLINE Exported::Exported(const std::filesystem::path& archive,
                                     const ExportedOptions& options)
-    : Module("Exported"), options_(options) {
-  detail::with_archive(archive,
-                       [&](const auto& read) { model_ = detail::load_exported(read, *this); });
-  detail::find_mode_faults(*model_, archive.string());
+    : LoadedModule("Exported") {
+  detail::with_archive(archive, [&](const detail::Archive& opened) {
+    detail::ModelLoader loader(*this);
+    model_ = std::make_shared<detail::ExportedModel>(
+        opened.is_checked ? loader.checked(opened.read)
+                          : loader.plain(opened.read, options.unchecked));
+  });
+  using Rules = detail::ModeRules;
+  const auto& evaluation = model_->for_evaluation;
+  if (!evaluation && options.unchecked) detail::guess_resting_layers(*model_);
+  rules_ =
+      std::make_shared<Rules>(options.unchecked ? Rules()
+                              : evaluation ? Rules::of_pair(*model_, *evaluation)
+                                           : Rules::of_plain(model_->program, archive.string()));
 }
 
 TORCHLOOP_INLINE Exported::Exported(const std::filesystem::path& training,
                                     const std::filesystem::path& evaluation,
                                     const ExportedOptions& options)
-    : Module("Exported"), options_(options) {
-  detail::with_archive(training,
-                       [&](const auto& read) { model_ = detail::load_exported(read, *this); });
-  detail::with_archive(evaluation,
-                       [&](const auto& read) { detail::load_for_evaluation(read, *model_); });
-  detail::find_mode_faults(*model_, training.string());
+    : LoadedModule("Exported") {
+  detail::ModelLoader loader(*this);
+  detail::with_archive(training, [&](const detail::Archive& opened) {
+    detail::require(!opened.is_checked,
+                    "torchloop.export wrote it, so it has both modes. Give it alone");
+    model_ = std::make_shared<detail::ExportedModel>(loader.plain(opened.read, /*switches=*/true));
+  });
+  detail::with_archive(evaluation, [&](const detail::Archive& opened) {
+    loader.add_evaluation(opened.read, *model_);
+  });
+  detail::guess_resting_layers(*model_);
+  const auto& second = detail::program_for(*model_, /*training=*/false);
+  if (!options.unchecked) detail::require_both_modes(model_->program, second);
+  rules_ = std::make_shared<detail::ModeRules>(
+      options.unchecked ? detail::ModeRules() : detail::ModeRules::of_pair(*model_, second));
 }
 
 TORCHLOOP_INLINE std::vector<torch::Tensor> Exported::forward(
     const std::vector<torch::Tensor>& inputs) {
-  auto& program = detail::program_for(*model_, is_training());
+  auto& program = detail::program_for(*model_, !rules_->evaluates(*model_, is_training()));
   program.rules.check(inputs);
-  if (!options_.unchecked) {
-    model_->faults.check(*this);
-    detail::check_submodules(*model_, is_training());
-  }
   const auto device = detail::device_of(program, inputs);
   detail::move_constants(program, device);
   return detail::run_program(program, inputs,
-                             {device, [this](std::size_t module) {
+                             {device,
+                              [this](std::size_t module) {
                                 return module == 0 ? is_training()
                                                    : model_->modules[module]->is_training();
-                              }});
+                              }},
+                             rules_->untrainable);
 }
 
 TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Exported::forward(

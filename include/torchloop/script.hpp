@@ -14,6 +14,18 @@ namespace torchloop { inline namespace v1 {
 
 namespace detail {
 
+/// Why a recorded module's graph is wrong in each mode. An empty text means that it is right.
+struct ModeFaults {
+  /// A module that learns nothing, such as a frozen teacher, may stand in training mode.
+  void check(const torch::nn::Module& module) const {
+    require(module.is_training() || in_evaluation.empty(), in_evaluation);
+    if (in_training.empty() || !module.is_training() || !torch::GradMode::is_enabled()) return;
+    require(std::ranges::none_of(module.parameters(), &torch::Tensor::requires_grad), in_training);
+  }
+
+  std::string in_training, in_evaluation;
+};
+
 /// A traced module never reads its mode: its calls hold the one that it was traced in.
 inline std::shared_ptr<ModeFaults> mode_faults_of(const torch::jit::Module& script) {
   auto faults = std::make_shared<ModeFaults>();
@@ -31,7 +43,7 @@ inline std::shared_ptr<ModeFaults> mode_faults_of(const torch::jit::Module& scri
         *schema, [&](std::size_t i) { return torch::jit::toIValue(node->inputs()[i]); });
     if (mode) (mode->training ? training : evaluation) = true;
   }
-  const std::string advice = ". Use torch.export and tl::Exported, or torch.jit.script";
+  const std::string advice = ". Use torchloop.export and tl::Exported, or torch.jit.script";
   if (training) {
     faults->in_evaluation =
         "model: this TorchScript module was traced in training mode, and ignores eval(): "

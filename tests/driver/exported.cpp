@@ -1,8 +1,13 @@
-// Models that PyTorch has exported, for comparing with Python.
+// Models from and for Python, for comparing with it.
 
 #include <csignal>
 #include <torchloop/exported.hpp>
 
+#include "examples/fashion_mnist/mlp.hpp"
+#include "examples/finetune/resnet.hpp"
+#include "examples/simple_cnn/cnn.hpp"
+#include "examples/text/transformer.hpp"
+#include "examples/unet/unet.hpp"
 #include "tests/driver/driver.hpp"
 
 namespace driver {
@@ -109,6 +114,68 @@ void train_exported(const Arguments& arguments) {
   tl::save_weights(net, arguments.path("out") / "weights.pt");
 }
 
+/// Calls a model once, with nothing said of its mode.
+void run_exported(const Arguments& arguments) {
+  auto batch = batches_in(arguments.path("input")).front();
+  for (auto& input : batch) {
+    if (arguments.number("by_columns") != 0) input.second = input.second.t().contiguous().t();
+  }
+  const tl::Runtime rt(
+      {.device = "cpu",
+       .precision = arguments.number("bf16") != 0 ? tl::Precision::bf16 : tl::Precision::fp32});
+  auto alone = exported_of(arguments);
+  tl::save_tensors(
+      arguments.number("in_runtime") != 0 ? rt.model("net", alone)(batch) : alone.forward(batch),
+      arguments.path("out"));
+}
+
+/// Trains a model a little and saves it. `out`/N.pt has inputs of N rows and their output.
+template <class Module, class Inputs>
+void save_trained(const Arguments& arguments, Module module, const Inputs& inputs,
+                  const tl::SaveModelOptions& options = {}) {
+  const tl::Runtime rt({.device = arguments.text("device", "cpu")});
+  const auto net = rt.model("net", std::move(module), {.channels_last = true});
+  const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 1e-3});
+  const auto call = [&](const auto& given) {
+    return std::apply([&](const auto&... each) { return net(each.to(rt.device())...); }, given);
+  };
+  for (int update = 0; update < 2; ++update) {
+    opt.backward(call(inputs(4)).square().mean());
+    opt.step();
+  }
+  const auto example = inputs(4);
+  tl::save_model(net, {example.begin(), example.end()}, arguments.path("out") / "model.pt2",
+                 options);
+  tl::save_weights(net, arguments.path("out") / "weights.pt");
+  const auto scope = rt.evaluating();
+  for (const std::int64_t rows : {1, 7}) {
+    const auto given = inputs(rows);
+    Named tensors{{"output", call(given)}};
+    for (const auto& input : given) tensors["input_" + std::to_string(tensors.size())] = input;
+    tl::save_tensors(tensors, arguments.path("out") / (std::to_string(rows) + ".pt"));
+  }
+}
+
+void save_example_model(const Arguments& arguments) {
+  torch::manual_seed(0);
+  const auto images = [](std::int64_t rows) { return std::array{torch::randn({rows, 3, 32, 32})}; };
+  const auto name = arguments.text("name");
+  if (name == "mlp")
+    save_trained(arguments, example::mlp(),
+                 [](auto rows) { return std::array{torch::rand({rows, 784})}; });
+  if (name == "cnn") save_trained(arguments, example::cnn(), images);
+  if (name == "resnet") save_trained(arguments, example::ResNet18(10), images);
+  if (name == "unet")
+    save_trained(arguments, example::UNet(), [&](auto rows) {
+      return std::array{images(rows)[0], torch::randint(1000, {rows})};
+    });
+  if (name == "transformer") {
+    save_trained(arguments, example::ByteTransformer(64),
+                 [](auto rows) { return std::array{torch::randint(256, {rows, 9 * rows})}; },
+                 {.varying = {{.dimension = 1}}});
+  }
+}
+
 /// Prints a line of JSON with what each archive in `models=`, or each batch for `model=`, fails
 /// with.
 void try_exported(const Arguments& arguments) {
@@ -139,7 +206,10 @@ void try_exported(const Arguments& arguments) {
 }  // namespace
 
 Commands exported_commands() {
-  return {{"train_exported", train_exported}, {"try_exported", try_exported}};
+  return {{"train_exported", train_exported},
+          {"run_exported", run_exported},
+          {"try_exported", try_exported},
+          {"save_example_model", save_example_model}};
 }
 
 }  // namespace driver

@@ -26,13 +26,15 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {  // 
   const std::string_view input(data, size);
   try {
     io::reading_archive("input", [&] {
-      torch::nn::Module root;
-      const auto model = io::load_exported(
-          input.starts_with("PK") ? io::open_pt2(io::bytes_in_memory(input)) : bare_records(input),
-          root);
-      io::find_mode_faults(*model, "input");
+      io::LoadedModule root;
+      const auto archive = input.starts_with("PK") ? io::open_pt2(io::bytes_in_memory(input))
+                                                   : io::Archive{bare_records(input)};
+      io::ModelLoader loader(root);
+      const auto model =
+          archive.is_checked ? loader.checked(archive.read) : loader.plain(archive.read, true);
+      io::ModeRules::of_pair(model, model.for_evaluation.value_or(model.program));
       // So that ASan sees a tensor that reaches past its record.
-      for (const auto& source : model->program.sources) {
+      for (const auto& source : model.program.sources) {
         if (source.is_stored() && source.tensor.numel() < 10'000)
           io::zip_crc(io::bytes_of(io::as_stored(source.tensor)));
       }

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
+import torchloop
 from torch import nn
 from torch.export import Dim
 
@@ -19,17 +20,23 @@ class Architecture:
     fixed: dict | None = None
     exporting: Callable = nullcontext
 
-    def export(self, path, training=True):
+    def _arguments(self):
         fixed = self.fixed or {}
         shapes = {name: dict.fromkeys(axes, Dim.AUTO) for name, axes in self.dynamic.items()}
+        return {
+            "kwargs": self.inputs(3, 6) | fixed,
+            "dynamic_shapes": shapes | dict.fromkeys(fixed),
+        }
+
+    def export(self, path):
         with self.exporting():
-            program = torch.export.export(
-                self.model.train(training),
-                (),
-                self.inputs(3, 6) | fixed,
-                dynamic_shapes=shapes | dict.fromkeys(fixed),
-            )
+            torchloop.export(self.model, (), path, **self._arguments())
+
+    def export_plainly(self, path, training=True):
+        with self.exporting():
+            program = torch.export.export(self.model.train(training), (), **self._arguments())
         torch.export.save(program, path)
+        return program
 
 
 def tokens(batch, length):

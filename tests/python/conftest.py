@@ -12,6 +12,11 @@ BUILD = Path(os.environ.get("TORCHLOOP_BUILD", ROOT / "build" / "release"))
 DRIVER = BUILD / "bin" / "driver"
 DATA = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchloop/fashion-mnist"
 
+# The checkout's Python package, for the tests and the programs that they start.
+sys.path.insert(0, str(ROOT / "python"))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [sys.path[0], os.environ.get("PYTHONPATH")])
+)
 
 # These need PyTorch's wheel, of 6 GB. So does timm, through the torchvision that pip has.
 # The fine-tuning of distilgpt2 is here for the 700 MB that it takes.

@@ -131,14 +131,14 @@ def export_language_model(folder):
     """What examples/from_python/export.py writes, for a machine with PyTorch alone."""
     import numpy as np
     import torch
+    import torchloop
     from torch import nn
 
     rows = torch.randint(50, (16, 9))
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model = nn.Sequential(nn.Embedding(50, 16), layer, nn.Linear(16, 50))
-    shapes = [{0: torch.export.Dim.DYNAMIC}]
-    program = torch.export.export(model, (rows[:, 1:].clone(),), dynamic_shapes=shapes)
-    torch.export.save(program, folder / "model.pt2")
+    shapes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    torchloop.export(model, (rows[:, 1:],), folder / "model.pt2", dynamic_shapes=shapes)
     for name in ("train", "valid"):
         np.save(folder / name, rows.numpy())
 

@@ -128,6 +128,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(tmp_path, idx, name, flag
         assert "stopped by StopOnSignal" in process.stdout.read()
     assert not (tmp_path / "broken/weights.safetensors").exists()
     run(*command, "--out", tmp_path / "broken")
+    assert (tmp_path / "broken/model.pt2").exists()
     for file in ("weights.safetensors", "metrics.csv"):
         assert (tmp_path / "broken" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
 

@@ -1,4 +1,4 @@
-"""Models that torch.export wrote, against the same models in Python."""
+"""Exported models in C++, against the same models in Python."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 import torch
+import torchloop
 from architectures import ALL, Architecture
 from conftest import (
     BUILD,
@@ -118,9 +119,7 @@ def test_an_architecture_trains_as_in_python(tmp_path, name):
 
 def test_timms_efficientnet_trains_as_in_python(tmp_path):
     case = Case(tmp_path, ALL["efficientnet"])
-    case.architecture.export(tmp_path / "eval.pt2", training=False)
-    case.assert_as_in_python(case.train(outputs=1, evaluation=tmp_path / "eval.pt2"))
-    assert "Exported" not in case.errors
+    case.assert_as_in_python(case.train(outputs=1))
 
 
 class Convolutional(nn.Module):
@@ -149,42 +148,151 @@ def test_a_submodule_follows_its_own_mode_and_any_layout(tmp_path):
     assert load_file(tmp_path / "out/0.safetensors")["body.1.num_batches_tracked"] == 0
 
 
-def test_modes_that_one_graph_cannot_show_fail_or_take_a_second_archive(tmp_path):
+def test_modes_that_differ_by_more_than_dropout(tmp_path):
     case = Case(tmp_path, convolutional(depth=0.3))
-    case.architecture.export(tmp_path / "eval.pt2", training=False)
-    case.train("unchecked", unchecked=1)
-    case.train("one", status=1)
-    assert case.errors.count("draws random numbers (aten::bernoulli_) in evaluation too") == 1
-    case.train("eval", model=tmp_path / "eval.pt2", status=1)
-    assert case.errors.count("was exported in eval mode") == 1
-    case.train("twice", evaluation=tmp_path / "model.pt2", status=1)
-    assert "Export model.eval() for it" in case.errors
-    case.assert_as_in_python(case.train(outputs=1, evaluation=tmp_path / "eval.pt2"))
-    assert "Exported" not in case.errors
+    case.assert_as_in_python(case.train(outputs=1))
+
+
+def test_plain_archives_train_only_unchecked_or_in_pairs(tmp_path):
+    case = Case(tmp_path, convolutional(depth=0.3))
+    first, second, third = (tmp_path / f"{name}.pt2" for name in ("train", "eval", "decomposed"))
+    case.architecture.export_plainly(second, training=False)
+    torch.export.save(case.architecture.export_plainly(first).run_decompositions(), third)
+    case.train("unchecked", model=first, unchecked=1)
+    for cause, arguments in {
+        "cannot be trained": {"model": second},
+        "draws random numbers or changes a buffer": {"model": first, "outputs": 1},
+        "was exported in eval mode": {"model": second, "evaluation": second},
+        "or a norm in training mode": {"model": first, "evaluation": first},
+        "run_decompositions": {"model": third, "evaluation": second},
+    }.items():
+        case.train("refused", status=1, **arguments)
+        assert cause in case.errors
+        assert "torchloop.export" in case.errors
+    case.assert_as_in_python(case.train(outputs=1, model=first, evaluation=second))
+
+
+def evaluated(folder, archive, x, **arguments):
+    file = write_batches(folder / "x.safetensors", [{"x": x}])
+    drive("run_exported", model=archive, input=file, out=folder / "y.pt", **arguments)
+    return torch.load(folder / "y.pt")["0"]
+
+
+def test_by_itself_a_model_evaluates_and_a_plain_one_runs_as_it_was_written(tmp_path):
+    case, x = Case(tmp_path, convolutional()), torch.randn(2, 3, 8, 8)
+    case.architecture.export_plainly(tmp_path / "plain.pt2", training=False)
+    expected = case.architecture.model.eval()(x)
+    torch.testing.assert_close(evaluated(tmp_path, tmp_path / "model.pt2", x), expected)
+    for as_teacher in (0, 1):
+        found = evaluated(tmp_path, tmp_path / "plain.pt2", x, in_runtime=as_teacher)
+        torch.testing.assert_close(found, expected)
+
+
+def test_a_run_on_a_plain_archive_resumes_on_the_checked_one(tmp_path):
+    case = Case(tmp_path, convolutional(), [(4, 0)] * 6)
+    case.architecture.export_plainly(tmp_path / "plain.pt2")
+    plain = {"model": tmp_path / "plain.pt2", "unchecked": 1, "save_frozen": 0}
+    whole = case.train("whole", **plain)
+    case.train(kill_at=5, status=-signal.SIGKILL, **plain)
+    assert weight_bytes(case.train(save_frozen=0, kill_at=1)) == weight_bytes(whole)
 
 
 def test_a_submodules_mode_that_the_graph_cannot_follow_is_refused(tmp_path):
     inputs = lambda batch, _: {"input": torch.randn(batch, 3, 8, 8)}  # noqa: E731
     nested = lambda: Architecture(nn.Sequential(Convolutional(depth=0.3)), inputs, {"input": (0,)})  # noqa: E731
     case = Case(tmp_path, nested)
-    case.architecture.export(tmp_path / "eval.pt2", training=False)
-    case.train(resting="0", evaluation=tmp_path / "eval.pt2", status=1)
+    case.train("refused", resting="0", status=1)
     assert case.errors.count("0 is in eval mode, but its graph") == 1
+    case.assert_as_in_python(case.train(outputs=1, resting="0.head"), "0.head")
 
 
-def test_a_frozen_norm_stays_so_and_a_decomposed_archive_is_refused(tmp_path):
+def test_a_frozen_norm_stays_so(tmp_path):
     case = Case(tmp_path, convolutional())
-    model, shapes = case.architecture.model, {"x": {0: torch.export.Dim.DYNAMIC}}
-    model.body[1].eval()
-    program = torch.export.export(model, (), case.batches[0], dynamic_shapes=shapes)
-    torch.export.save(program, tmp_path / "model.pt2")
-    torch.export.save(program.run_decompositions(), tmp_path / "decomposed.pt2")
-    case.train("decomposed", model=tmp_path / "decomposed.pt2", status=1)
-    assert case.errors.count("run_decompositions") == 1
+    case.architecture.model.body[1].eval()
+    case.architecture.export(tmp_path / "model.pt2")
     case.train("woken", waking="body.1", status=1)
     assert case.errors.count("body.1 is in training mode, but its graph") == 1
-    case.assert_as_in_python(case.train(outputs=1), resting="body.1")
-    assert "Exported" not in case.errors
+    case.assert_as_in_python(case.train(outputs=1, waking="body"), resting="body.1")
+
+
+class Stateful(nn.Module):
+    """A buffer that is read and then assigned, and one that is not persistent."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.register_buffer("level", torch.ones(4))
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        y = self.layer(x) * self.level + self.calls / 10
+        if self.training:
+            self.level = 0.9 * self.level + 0.1 * y.detach().mean(0)
+            self.calls += 1
+        return y
+
+
+def rows_of_four(model):
+    return lambda: Architecture(model(), lambda b, _: {"x": torch.randn(b, 4)}, {"x": (0,)})
+
+
+def test_buffers_change_as_in_python_and_checkpoints_have_them_all(tmp_path):
+    case = Case(tmp_path, rows_of_four(Stateful))
+    case.assert_as_in_python(case.train(outputs=1))
+    whole = case.train("whole")
+    case.train("killed", kill_at=3, status=-signal.SIGKILL)
+    assert weight_bytes(case.train("killed")) == weight_bytes(whole)
+
+
+class Baked(nn.Module):
+    """The export writes the scores' type and the input's layout into the graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 3)
+
+    def forward(self, x):
+        scores = self.layer(x.contiguous().as_strided((x.shape[0], 3, 2), (4, 1, 1)))
+        hidden = torch.ones(3, 3, dtype=torch.bool).triu(1)
+        return scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1)
+
+
+def test_a_mask_follows_autocast_and_strides_the_input(tmp_path):
+    model, x = Case(tmp_path, rows_of_four(Baked)).architecture.model, torch.randn(5, 4)
+    found = evaluated(tmp_path, tmp_path / "model.pt2", x, by_columns=1)
+    torch.testing.assert_close(found, model(x))
+    with torch.autocast("cpu"):
+        expected = model(x).float()
+    found = evaluated(tmp_path, tmp_path / "model.pt2", x, in_runtime=1, bf16=1)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_plain_archive_keeps_to_a_size_that_went_through_a_float(tmp_path, strict):
+    class Halves(nn.Module):
+        def forward(self, x):
+            return x if x.shape[0] * 0.5 < 2.2 else -x
+
+    shapes = [{0: torch.export.Dim.AUTO}]
+    program = torch.export.export(Halves(), (torch.ones(3),), dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, tmp_path / "model.pt2")
+    file = write_batches(tmp_path / "x.safetensors", [{"x": torch.ones(n)} for n in (4, 5)])
+    failures = json.loads(drive("try_exported", model=tmp_path / "model.pt2", input=file).stdout)
+    assert failures["0"] == ""
+    assert '"x" has shape [5]' in failures["1"]
+
+
+def test_a_size_that_may_not_be_one_is_refused_there(tmp_path):
+    class Centred(nn.Module):
+        def forward(self, x):
+            return x - x.mean() if x.shape[0] > 1 else x
+
+    shapes = [{0: torch.export.Dim("batch", min=2)}]
+    torchloop.export(Centred(), torch.rand(3), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    file = write_batches(tmp_path / "x.safetensors", [{"x": torch.ones(n)} for n in (2, 1)])
+    failures = json.loads(drive("try_exported", model=tmp_path / "model.pt2", input=file).stdout)
+    assert failures["0"] == ""
+    assert "must be at least 2" in failures["1"]
 
 
 @pytest.mark.parametrize(
@@ -255,10 +363,19 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, device, ranks, compiled):
 
 @pytest.mark.parametrize("version", ["2.10", "2.14"])
 def test_an_archive_of_an_earlier_pytorch_trains(tmp_path, version):
-    """Both were written by `ALL["blocks"]().export(path)` after `torch.manual_seed(1)`."""
+    """Both were written by `ALL["blocks"]().export_plainly(path)` after `torch.manual_seed(1)`."""
     case = Case(tmp_path, ALL["blocks"])
     archive = ROOT / f"tests/data/exported-{version}.pt2"
-    case.assert_as_in_python(case.train(outputs=1, model=archive))
+    case.assert_as_in_python(case.train(outputs=1, model=archive, unchecked=1))
+
+
+@pytest.mark.parametrize("version", ["2.10", "2.14"])
+def test_a_checked_archive_of_an_earlier_pytorch_trains(tmp_path, version):
+    """Both were written by `ALL["blocks"]().export(path)` after `torch.manual_seed(1)`."""
+    case = Case(tmp_path, ALL["blocks"])
+    case.assert_as_in_python(
+        case.train(outputs=1, model=ROOT / f"tests/data/checked-{version}.pt2")
+    )
 
 
 def test_inputs_that_it_was_not_exported_for_are_refused(tmp_path):
@@ -267,7 +384,7 @@ def test_inputs_that_it_was_not_exported_for_are_refused(tmp_path):
             return x * mask[..., None] if x.shape[0] % 2 else x
 
     inputs = lambda b, n: {"x": torch.ones(b, n, 2), "mask": torch.ones(b, n)}  # noqa: E731
-    Architecture(Pair(), inputs, {"x": (0,), "mask": (0,)}).export(tmp_path / "model.pt2")
+    Architecture(Pair(), inputs, {"x": (0,), "mask": (0,)}).export_plainly(tmp_path / "model.pt2")
     good = inputs(5, 6)
     cases = [
         (good | {"labels": torch.ones(1)}, []),
@@ -296,7 +413,7 @@ def test_inputs_that_it_was_not_exported_for_are_refused(tmp_path):
 def test_an_archive_that_cannot_run_is_refused_by_name(tmp_path):
     good, folder = tmp_path / "model.pt2", tmp_path / "models"
     folder.mkdir()
-    convolutional()().export(good)
+    convolutional()().export_plainly(good)
 
     def edit(name, record, change, compression=zipfile.ZIP_STORED):
         with (
@@ -370,6 +487,7 @@ def test_from_python_tunes_an_adapter_that_peft_loads(tmp_path):
     assert loss < found["loss_before"] - 0.02
     in_python = run(sys.executable, example / "evaluate.py", tmp_path).stdout
     assert float(in_python) == pytest.approx(loss, abs=1e-4)
+    assert (tmp_path / "run/model.pt2").exists()
     assert 0 < max(file.stat().st_size for file in (tmp_path / "run").glob("*.safetensors")) < 3e6
 
 

@@ -7,6 +7,14 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// The same values, for a backward pass to fail at if it needs their gradient.
+inline torch::Tensor refusing_gradient(const torch::Tensor& tensor,
+                                       std::shared_ptr<const std::string> message) {
+  auto view = tensor.alias();
+  view.register_hook([message = std::move(message)](const torch::Tensor&) { fail(*message); });
+  return view;
+}
+
 /// Passes each parameter's gradient through a function as it arrives. The hooks stay, because
 /// LibTorch keeps a slot for every hook that was ever removed.
 class GradientHooks {

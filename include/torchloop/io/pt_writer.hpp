@@ -12,6 +12,29 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+using WriteRecord = std::function<void(const std::string& name, std::string_view bytes)>;
+
+/// The zip file that `.pt` and `.pt2` files are.
+inline void write_torch_zip(const File& file, const std::function<void(const WriteRecord&)>& fill) {
+  // Held back, because LibTorch's writer throws from its destructor after an error.
+  std::exception_ptr error;
+  caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, std::size_t count) {
+    try {
+      if (!error) file.write({static_cast<const char*>(data), count});
+    } catch (...) {
+      error = std::current_exception();
+    }
+    return count;
+  });
+  const WriteRecord write = [&](const std::string& name, std::string_view bytes) {
+    if (!error) zip.writeRecord(name, bytes.data(), bytes.size());
+  };
+  fill(write);
+  write("byteorder", "little");
+  zip.writeEndOfFile();
+  if (error) std::rethrow_exception(error);
+}
+
 /// The pickle, in protocol 2, of the call that rebuilds a contiguous tensor from a record.
 inline std::string pickled_entry(const std::string& name, const torch::Tensor& tensor,
                                  const std::string& record) {
@@ -58,24 +81,11 @@ inline void write_pt(const NamedTensors& tensors, const File& file) {
   }
   pickle += '.';
 
-  // Held back, because LibTorch's writer throws from its destructor after an error.
-  std::exception_ptr error;
-  caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, std::size_t count) {
-    try {
-      if (!error) file.write({static_cast<const char*>(data), count});
-    } catch (...) {
-      error = std::current_exception();
-    }
-    return count;
+  write_torch_zip(file, [&](const WriteRecord& write) {
+    write("data.pkl", pickle);
+    for (std::size_t i = 0; i < records.size(); ++i)
+      write(text_of("data/", i), bytes_of(as_stored(records[i])));
   });
-  zip.writeRecord("data.pkl", pickle.data(), pickle.size());
-  zip.writeRecord("byteorder", "little", 6);
-  for (std::size_t i = 0; i < records.size() && !error; ++i) {
-    const auto values = as_stored(records[i]);
-    zip.writeRecord(text_of("data/", i), values.const_data_ptr(), values.nbytes());
-  }
-  zip.writeEndOfFile();
-  if (error) std::rethrow_exception(error);
 }
 
 }}}  // namespace torchloop::v1::detail

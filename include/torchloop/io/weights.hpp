@@ -69,12 +69,21 @@ void copy_weights(const From& from, const To& to) {
 #if TORCHLOOP_DEFINITIONS
 
 #include <set>
+#include <torchloop/core/modes.hpp>
 #include <torchloop/io/matching.hpp>
 #include <torchloop/io/original_weights.hpp>
 #include <torchloop/io/pt_writer.hpp>
 #include <torchloop/io/weight_files.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+inline std::set<std::string> not_persistent_in(const torch::nn::Module& module) {
+  std::set<std::string> keys;
+  for_each_loaded(module, [&](const std::string& path, const LoadedModule& part) {
+    for (const auto& name : part.not_persistent) keys.insert(path + name);
+  });
+  return keys;
+}
 
 /// Leaves out the tensors of objects that have none of the model's keys, such as a `defaultdict` of
 /// metrics beside the weights. Where no weight is found at all, they stay, to be listed.
@@ -130,6 +139,9 @@ TORCHLOOP_INLINE void load_module(const torch::nn::Module& module,
       fail("cannot read ", path.string(), ": ", failure.what());
     }
   }
+  std::erase_if(weights, [&, optional = not_persistent_in(module)](const auto& weight) {
+    return optional.contains(weight.first) && !keys.contains(weight.first);
+  });
   if (options.partial) {
     require(!stored.empty(), "load_weights: ", path.string(), " has no weights to load");
     // Where no key fits, the message needs all of the model's for its hint.
@@ -151,10 +163,10 @@ TORCHLOOP_INLINE void save_module(const torch::nn::Module& module,
           path.string(), " must end in .safetensors, .pt or .pth");
   auto weights = weights_of(module);
   const TensorSet parameters(module.parameters());
-  std::erase_if(weights, [&](const auto& weight) {
+  std::erase_if(weights, [&, left_out = not_persistent_in(module)](const auto& weight) {
     return parameters.contains(weight.second)
                ? options.trainable_only && !weight.second.requires_grad()
-               : !options.buffers;
+               : !options.buffers || left_out.contains(weight.first);
   });
   require(!options.trainable_only ||
               std::ranges::any_of(module.parameters(), &torch::Tensor::requires_grad),

@@ -12,25 +12,35 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// Reads the record with a name such as "models/model.json", as a tensor of bytes.
 using ReadRecord = std::function<torch::Tensor(const std::string&)>;
 
+/// What `torchloop.export` says of its check.
+inline constexpr auto check_record = "extra/torchloop.json";
+
+struct Archive {
+  ReadRecord read;
+  /// Whether `torchloop.export` wrote it. Then its model is the one for evaluation, and the folder
+  /// "training" holds a second archive with no weights.
+  bool is_checked = false;
+};
+
 /// The records of the zip file that `torch.export.save` writes. They all lie in one folder, which
 /// is named after the file.
-inline ReadRecord open_pt2(const Bytes& file) {
+inline Archive open_pt2(const Bytes& file) {
   require(file.size >= 2 && file.text(0, 2) == "PK",
-          file.size == 0 ? "it is empty" : "it is not a zip archive, as torch.export.save writes");
+          file.size == 0 ? "it is empty" : "it is not a zip archive, as torchloop.export writes");
   std::map<std::string, ZipMember> members;
   for (const auto& member : members_of_zip(file))
     members.emplace(member.name.substr(member.name.find('/') + 1), member);
   require(!members.contains("constants.pkl"),
           "it is a TorchScript module. Load that with <torchloop/script.hpp>");
   require(!members.contains("data.pkl"),
-          "torch.save wrote it, so it has no graph. Write it with torch.export.save, or read its "
+          "torch.save wrote it, so it has no graph. Write it with torchloop.export, or read its "
           "weights with load_weights");
   require(
       !members.contains("serialized_exported_program.json") &&
           !members.contains("data/weights/model.pt"),
       "an old PyTorch wrote it, with pickled weights. Export the model again with 2.10 or later");
   require(members.contains("models/model.json"),
-          "it has no models/model.json. Write it with torch.export.save");
+          "it has no models/model.json. Write it with torchloop.export");
   auto read = [file, members](const std::string& name) {
     const auto found = members.find(name);
     require(found != members.end(), "it is damaged: the record ", name, " is missing");
@@ -44,7 +54,7 @@ inline ReadRecord open_pt2(const Bytes& file) {
   };
   require(!members.contains("byteorder") || bytes_of(read("byteorder")) == "little",
           "a big-endian machine wrote it");
-  return read;
+  return {read, members.contains(check_record)};
 }
 
 inline Json json_record(const ReadRecord& read, const std::string& name) {
@@ -66,8 +76,8 @@ struct StoredWeight {
 /// The tensors of an archive by their names. Those that are tied come back as one tensor.
 class ArchiveTensors {
  public:
-  explicit ArchiveTensors(ReadRecord read) : read_(std::move(read)) {
-    list("data/weights/", "model_weights_config.json");
+  explicit ArchiveTensors(ReadRecord read, bool with_weights = true) : read_(std::move(read)) {
+    if (with_weights) list("data/weights/", "model_weights_config.json");
     list("data/constants/", "model_constants_config.json");
   }
 

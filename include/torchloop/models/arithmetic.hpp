@@ -103,6 +103,10 @@ inline Number negated(const Number& a) { return multiply(a, -1); }
 inline Number same(const Number& a) { return a; }
 inline Number opposite(const Number& a) { return !a.toBool(); }
 inline Number as_int(const Number& a) { return a.toLong(); }
+inline Number rounded_down(const Number& a) { return as_int(std::floor(a.toDouble())); }
+inline Number rounded_up(const Number& a) { return as_int(std::ceil(a.toDouble())); }
+inline Number rounded(const Number& a) { return as_int(std::nearbyint(a.toDouble())); }
+inline Number magnitude(const Number& a) { return larger(a, negated(a)); }
 inline Number as_float(const Number& a) { return a.toDouble(); }
 inline Number root(const Number& a) { return std::sqrt(a.toDouble()); }
 inline void choose(torch::jit::Stack& stack) { stack = {stack[stack[0].toBool() ? 1 : 2]}; }
@@ -135,6 +139,10 @@ inline const Arithmetic* arithmetic_named(std::string_view name) {
                                                           {"pos", unary<same>},
                                                           {"sym_not", unary<opposite>},
                                                           {"trunc", unary<as_int>},
+                                                          {"floor", unary<rounded_down>},
+                                                          {"ceil", unary<rounded_up>},
+                                                          {"round", unary<rounded>},
+                                                          {"abs", unary<magnitude>},
                                                           {"sym_int", unary<as_int>},
                                                           {"sym_float", unary<as_float>},
                                                           {"_sym_sqrt", unary<root>},

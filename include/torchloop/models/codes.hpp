@@ -53,7 +53,15 @@ T decoded(const std::map<std::int64_t, T>& codes, const Json& code, const char* 
   return found->second;
 }
 
-inline torch::Dtype dtype_in(const Json& code) {
+template <class T>
+std::int64_t encoded(const std::map<std::int64_t, T>& codes, T value) {
+  const auto found =
+      std::ranges::find_if(codes, [&](const auto& entry) { return entry.second == value; });
+  if (found == codes.end()) fail("an archive has no code for ", value);
+  return found->first;
+}
+
+inline const std::map<std::int64_t, torch::Dtype>& dtype_codes() {
   static const std::map<std::int64_t, torch::Dtype> codes{{1, at::kByte},
                                                           {2, at::kChar},
                                                           {3, at::kShort},
@@ -75,22 +83,30 @@ inline torch::Dtype dtype_in(const Json& code) {
                                                           {33, at::kFloat8_e8m0fnu},
                                                           {34, at::kUInt32},
                                                           {35, at::kUInt64}};
-  return decoded(codes, code, "dtype");
+  return codes;
 }
 
-inline torch::Layout layout_in(const Json& code) {
+inline torch::Dtype dtype_in(const Json& code) { return decoded(dtype_codes(), code, "dtype"); }
+
+inline const std::map<std::int64_t, torch::Layout>& layout_codes() {
   static const std::map<std::int64_t, torch::Layout> codes{
       {1, at::kSparse},    {2, at::kSparseCsr}, {3, at::kSparseCsc}, {4, at::kSparseBsr},
       {5, at::kSparseBsc}, {6, at::kMkldnn},    {7, at::kStrided}};
-  return decoded(codes, code, "layout");
+  return codes;
 }
 
-inline at::MemoryFormat memory_format_in(const Json& code) {
+inline torch::Layout layout_in(const Json& code) { return decoded(layout_codes(), code, "layout"); }
+
+inline const std::map<std::int64_t, at::MemoryFormat>& memory_format_codes() {
   static const std::map<std::int64_t, at::MemoryFormat> codes{{1, at::MemoryFormat::Contiguous},
                                                               {2, at::MemoryFormat::ChannelsLast},
                                                               {3, at::MemoryFormat::ChannelsLast3d},
                                                               {4, at::MemoryFormat::Preserve}};
-  return decoded(codes, code, "memory format");
+  return codes;
+}
+
+inline at::MemoryFormat memory_format_in(const Json& code) {
+  return decoded(memory_format_codes(), code, "memory format");
 }
 
 }}}  // namespace torchloop::v1::detail

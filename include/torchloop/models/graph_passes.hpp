@@ -28,10 +28,13 @@ inline std::vector<Slot> bases_of(const Graph& graph) {
   std::vector<Slot> bases(graph.slots);
   std::iota(bases.begin(), bases.end(), Slot{0});
   for (const auto& node : graph.nodes) {
-    if (node.op() == nullptr || node.inputs.empty() || node.inputs[0].kind != Operand::Kind::value)
+    if (std::holds_alternative<Block>(node.action) || node.inputs.empty() ||
+        node.inputs[0].kind != Operand::Kind::value)
       continue;
-    const auto& results = node.op()->schema().returns();
-    if (results.empty() || results[0].alias_info() == nullptr) continue;
+    if (const auto* op = node.op()) {
+      const auto& results = op->schema().returns();
+      if (results.empty() || results[0].alias_info() == nullptr) continue;
+    }
     for (const auto output : node.outputs) bases[output] = bases[node.inputs[0].slot];
   }
   return bases;

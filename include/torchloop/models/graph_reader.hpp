@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 #include <torchloop/models/arithmetic.hpp>
+#include <torchloop/models/baked_values.hpp>
 #include <torchloop/models/operands.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -18,7 +19,7 @@ class GraphReader {
     GraphReader reader(modules, depth);
     auto& graph = reader.graph_;
     graph.inputs = reader.define_all(json.at("inputs")).size();
-    for (const auto& node : array_in(json.at("nodes"))) reader.add(node);
+    for (const auto& node : array_in(json.at("nodes"))) reader.add(node, json.at("tensor_values"));
     for (const auto& output : array_in(json.at("outputs")))
       reader.append_flat(output, graph.outputs);
     return std::move(graph);
@@ -27,7 +28,7 @@ class GraphReader {
  private:
   GraphReader(const ModuleNumbers& modules, int depth) : modules_(modules), depth_(depth) {}
 
-  void add(const Json& json) {
+  void add(const Json& json, const Json& tensors) {
     const std::string_view target = string_in(json.at("target"));
     // It holds the exporting machine's device, and a dtype that autocast changes.
     if (target == "torch.ops.aten._assert_tensor_metadata.default") return;
@@ -38,7 +39,39 @@ class GraphReader {
     if (node.op() == nullptr || !node.op()->schema().returns().empty())
       node.outputs = define_all(json.at("outputs"));
     node.module = module_of(json.at("metadata"));
+    if (node.op() != nullptr) follow_extremes(node);
+    if (target.starts_with("torch.ops.aten.as_strided.")) {
+      const auto& name = string_in(inputs.at(0).at("arg").at("as_tensor").at("name"));
+      if (const auto order = order_in_memory(tensors.at(name)))
+        pass_through(laid_out_in_order, node.inputs[0], Operand::of(*order), node.module);
+    }
     graph_.nodes.push_back(std::move(node));
+  }
+
+  void follow_extremes(Node& node) {
+    const auto& arguments = node.op()->schema().arguments();
+    std::optional<Operand> last_tensor;
+    bool has_own_type = false;
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (node.inputs[i].kind == Operand::Kind::value &&
+          arguments[i].type()->kind() == c10::TypeKind::TensorType &&
+          arguments[i].name() != "mask" && arguments[i].name() != "condition")
+        last_tensor = node.inputs[i];
+      has_own_type |= arguments[i].name() == "dtype" && !node.inputs[i].constant.isNone();
+    }
+    for (auto& input : node.inputs) {
+      if (last_tensor && !has_own_type && input.constant.isDouble() &&
+          std::abs(input.constant.toDouble()) == FLT_MAX)
+        pass_through(extreme_like, input, *last_tensor, node.module);
+    }
+  }
+
+  /// Replaces `operand` by `function(operand, second)`.
+  void pass_through(Function function, Operand& operand, const Operand& second,
+                    std::size_t module) {
+    const auto slot = graph_.new_slot();
+    graph_.nodes.push_back({function, {operand, second}, {slot}, module});
+    operand = Operand::in(slot);
   }
 
   static c10::OperatorHandle operator_named(std::string_view target) {

@@ -32,6 +32,18 @@ class InputRules {
           return size.dimension < inputs_[size.input].sizes.size();
         })) {
       guards_.push_back(std::move(*guard));
+    } else if (!guard && text.find(".size()") != text.npos && text.find(".stride()") == text.npos &&
+               text.find(".storage_offset()") == text.npos) {
+      unread_guard_ = text;
+    }
+  }
+
+  /// For a size at which the model does something else when it is 1.
+  void refuse_below_two(const std::string& symbol) {
+    for (auto& input : inputs_) {
+      for (auto& size : input.sizes) {
+        if (size.formula.starts_with("Symbol('" + symbol + '\'')) size.least = 2;
+      }
     }
   }
 
@@ -60,6 +72,8 @@ class InputRules {
     std::int64_t least = 0, most = INT64_MAX;
     /// Sizes with one formula, such as "Symbol('s0')", are equal. A fixed size has none.
     std::string formula{};
+    /// What it was in the export.
+    Json example{};
   };
   struct Input {
     torch::Dtype dtype;
@@ -69,7 +83,8 @@ class InputRules {
   static Size size_in(const Json& json, const Json& ranges) {
     if (json.contains("as_int"))
       return {integer_in(json.at("as_int")), integer_in(json.at("as_int"))};
-    Size size{.formula = string_in(json.at("as_expr").at("expr_str"))};
+    Size size{.formula = string_in(json.at("as_expr").at("expr_str")),
+              .example = json.at("as_expr").at("hint")};
     constexpr std::string_view start = "Symbol('";
     if (!size.formula.starts_with(start)) return size;  // the guards cover it
     const auto range = ranges.find(
@@ -93,7 +108,7 @@ class InputRules {
     if (tensor.sizes().size() != sizes.size())
       refuse(given, i, text_of("it must have ", sizes.size(), " dimensions"), 0);
     for (std::size_t d = 0; d < sizes.size(); ++d) {
-      const auto& [least, most, formula] = sizes[d];
+      const auto& [least, most, formula, example] = sizes[d];
       if (tensor.sizes()[d] < least || tensor.sizes()[d] > most) {
         const bool small = tensor.sizes()[d] < least;
         refuse(given, i,
@@ -104,7 +119,10 @@ class InputRules {
                        small ? least : most),
                d);
       }
-      if (!formula.empty()) require_like_earlier(given, i, d);
+      if (formula.empty()) continue;
+      require_like_earlier(given, i, d);
+      if (!unread_guard_.empty() && example != Json{{"as_int", tensor.sizes()[d]}})
+        refuse(given, i, "only the example's sizes are known to meet " + unread_guard_, d);
     }
   }
 
@@ -138,7 +156,7 @@ class InputRules {
       expected.push_back(size.formula.empty() ? text_of(size.least) : "*");
     fail("Exported: the input \"", names_[i], "\" has shape ", given[i].sizes(),
          ", but the model was exported for [", c10::Join(", ", expected), "]: ", rule,
-         ". A size varies as far as torch.export's dynamic_shapes and the example input let it, as "
+         ". A size varies as far as the export's dynamic_shapes and the example input let it, as "
          "in dynamic_shapes={\"",
          names_[i], "\": {", dimension, ": torch.export.Dim.DYNAMIC}}");
   }
@@ -146,6 +164,8 @@ class InputRules {
   std::vector<std::string> names_;
   std::vector<Input> inputs_;
   std::vector<SizeGuard> guards_;
+  /// A condition on the sizes that cannot be evaluated here.
+  std::string unread_guard_;
 };
 
 }}}  // namespace torchloop::v1::detail

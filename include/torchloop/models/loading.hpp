@@ -1,92 +1,136 @@
 #pragma once
 
-#include <torch/nn/module.h>
-
 #include <memory>
 #include <optional>
 #include <string>
+#include <torchloop/core/modes.hpp>
 #include <torchloop/models/program.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
 /// What an `Exported` module runs.
 struct ExportedModel {
+  /// That for training, or a plain archive's only one.
   ExportedProgram program;
   std::optional<ExportedProgram> for_evaluation{};
   /// By their numbers in `program`. The first stands for the model itself, which may move.
-  std::vector<std::shared_ptr<torch::nn::Module>> modules{};
-  ModeFaults faults{};
-  /// The same for submodules: each with a mode that the graph for training cannot follow.
-  std::vector<std::pair<std::size_t, bool>> unfollowed{};
+  std::vector<std::shared_ptr<LoadedModule>> modules{};
 };
 
-/// The submodule at a path such as "encoder.0", which is made if it is not there.
-inline std::shared_ptr<torch::nn::Module> submodule_at(
-    torch::nn::Module& root, const std::string& path,
-    std::map<std::string, std::shared_ptr<torch::nn::Module>>& made) {
-  if (path.empty()) return {std::shared_ptr<void>(), &root};
-  require(std::ranges::count(path, '.') < 100, "its modules are nested too deeply");
-  auto& module = made[path];
-  if (!module) {
-    const auto dot = path.rfind('.');
-    const auto parent = submodule_at(root, dot == path.npos ? "" : path.substr(0, dot), made);
-    module = parent->register_module(path.substr(dot + 1),
-                                     std::make_shared<torch::nn::Module>("Module"));
-  }
-  return module;
-}
+/// Gives a module Python's tree of submodules, with their parameters and buffers.
+class ModelLoader {
+ public:
+  explicit ModelLoader(LoadedModule& root) : root_(root) {}
 
-/// Gives `root` Python's tree of modules, with its parameters and buffers.
-inline std::shared_ptr<ExportedModel> load_exported(const ReadRecord& read,
-                                                    torch::nn::Module& root) {
-  using Kind = ExportedProgram::Source::Kind;
-  auto model = std::make_shared<ExportedModel>();
-  model->program = ProgramReader::read(json_record(read, "models/model.json"), /*switches=*/true);
-  std::map<std::string, std::shared_ptr<torch::nn::Module>> made;
-  for (const auto& path : model->program.modules)
-    model->modules.push_back(submodule_at(root, path, made));
-  ArchiveTensors tensors(read);
-  for (auto& source : model->program.sources) {
-    if (!source.is_stored()) continue;
-    source.tensor = tensors.read(source.name);
-    // What changes must be in checkpoints, even if Python's `state_dict` leaves it out.
-    if (source.kind == Kind::constant && source.written) source.kind = Kind::buffer;
-    if (source.kind == Kind::constant) continue;
-    const auto dot = source.name.rfind('.');
-    const auto owner =
-        submodule_at(root, dot == std::string::npos ? "" : source.name.substr(0, dot), made);
-    const auto key = source.name.substr(dot + 1);
-    if (source.kind == Kind::buffer) owner->register_buffer(key, source.tensor);
-    else owner->register_parameter(key, source.tensor, source.tensor.requires_grad());
+  /// One graph. With `switches`, it follows the modes of its modules.
+  ExportedModel plain(const ReadRecord& read, bool switches) {
+    ArchiveTensors tensors(read);
+    auto model = with_graph(read, switches);
+    bind(model.program, [&](const Source& source) { return tensors.read(source.name); });
+    return model;
   }
-  return model;
-}
 
-/// Takes an archive's graph and constants. Its weights are not read: they are the model's.
-inline void load_for_evaluation(const ReadRecord& read, ExportedModel& model) {
-  using Source = ExportedProgram::Source;
-  auto program = ProgramReader::read(json_record(read, "models/model.json"), /*switches=*/false);
-  std::map<std::string, torch::Tensor> weights;
-  for (const auto& source : model.program.sources) {
-    if (source.kind <= Source::Kind::buffer) weights[source.name] = source.tensor;
-  }
-  ArchiveTensors tensors(read);
-  for (auto& source : program.sources) {
-    if (!source.is_stored()) continue;
-    const auto found = weights.find(source.name);
-    if (found == weights.end() && source.kind == Source::Kind::constant) {
-      source.tensor = tensors.read(source.name);
-      continue;
+  /// Adds a second archive's graph and constants. Its weights are not read: they are the model's.
+  void add_evaluation(const ReadRecord& read, ExportedModel& model) {
+    ArchiveTensors tensors(read);
+    auto program = read_program(read, /*switches=*/false, model.program.modules);
+    for (const auto& source : program.sources) {
+      if (source.kind > Source::Kind::buffer) continue;
+      const auto& stored = tensors.stored(source.name);
+      const auto found = weights_.find(source.name);
+      require(found != weights_.end() && found->second.sizes() == stored.shape &&
+                  found->second.scalar_type() == stored.dtype,
+              "it is of another model than the archive for training, which has no ", source.name,
+              " of ", stored.dtype, c10::IntArrayRef(stored.shape));
     }
-    const auto& stored = tensors.stored(source.name);
-    require(found != weights.end() && found->second.sizes() == stored.shape &&
-                found->second.scalar_type() == stored.dtype,
-            "it is of another model than the archive for training, which has no ", source.name,
-            " of ", stored.dtype, c10::IntArrayRef(stored.shape));
-    source.tensor = found->second;
+    bind(program, [&](const Source& source) { return tensors.read(source.name); });
+    // Either graph may change a constant that the other reads.
+    bind(model.program, [](const Source& source) { return source.tensor; });
+    model.for_evaluation = std::move(program);
   }
-  model.for_evaluation = std::move(program);
-}
+
+  /// Both graphs of an archive from `torchloop.export`.
+  ExportedModel checked(const ReadRecord& read) {
+    const auto record = json_record(read, check_record);
+    require(integer_in(record.at("format")) == 1,
+            "a newer torchloop.export wrote it. Use a newer torchloop");
+    const ReadRecord of_training = [&](const std::string& name) {
+      return read("training/" + name);
+    };
+    auto model = with_graph(of_training, /*switches=*/true);
+    ArchiveTensors weights(read), constants(of_training, /*with_weights=*/false);
+    bind(model.program, [&](const Source& source) {
+      return (source.persistent ? weights : constants).read(source.name);
+    });
+    add_evaluation(read, model);
+    for (const auto& path : array_in(record.at("training").at("in_eval_mode"))) {
+      if (const auto part = parts_.find(string_in(path)); part != parts_.end())
+        part->second->rests = true;
+    }
+    for (const auto& [mode, program] :
+         {std::pair{"training", &model.program}, {"eval", &*model.for_evaluation}}) {
+      for (const auto& symbol : array_in(record.at(mode).at("not_one")))
+        program->rules.refuse_below_two(string_in(symbol));
+    }
+    return model;
+  }
+
+ private:
+  using Source = ExportedProgram::Source;
+
+  static ExportedProgram read_program(const ReadRecord& read, bool switches,
+                                      std::vector<std::string> modules) {
+    return ProgramReader::read(json_record(read, "models/model.json"), switches,
+                               std::move(modules));
+  }
+
+  ExportedModel with_graph(const ReadRecord& read, bool switches) {
+    ExportedModel model{read_program(read, switches, {""})};
+    for (const auto& path : model.program.modules) model.modules.push_back(part_at(path));
+    return model;
+  }
+
+  /// Gives each stored input its tensor: the model's weight of that name, or else what `read`
+  /// gives.
+  void bind(ExportedProgram& program, c10::function_ref<torch::Tensor(const Source&)> read) {
+    for (auto& source : program.sources) {
+      if (!source.is_stored()) continue;
+      const auto known = weights_.find(source.name);
+      source.tensor = known != weights_.end() ? known->second : read(source);
+      // What changes must be in checkpoints, even if Python's `state_dict` leaves it out.
+      if (source.kind == Source::Kind::constant && (source.written || known != weights_.end()))
+        source.kind = Source::Kind::buffer;
+      if (source.kind != Source::Kind::constant && known == weights_.end()) add_weight(source);
+    }
+  }
+
+  void add_weight(const Source& source) {
+    const auto dot = source.name.rfind('.');
+    const auto owner = part_at(dot == std::string::npos ? "" : source.name.substr(0, dot));
+    const auto key = source.name.substr(dot + 1);
+    if (source.kind == Source::Kind::buffer) owner->register_buffer(key, source.tensor);
+    else owner->register_parameter(key, source.tensor, source.tensor.requires_grad());
+    if (!source.persistent) owner->not_persistent.insert(key);
+    weights_[source.name] = source.tensor;
+  }
+
+  /// The submodule at a path such as "encoder.0", which is made if it is not there.
+  std::shared_ptr<LoadedModule> part_at(const std::string& path) {
+    if (path.empty()) return {std::shared_ptr<void>(), &root_};
+    require(std::ranges::count(path, '.') < 100, "its modules are nested too deeply");
+    auto& part = parts_[path];
+    if (!part) {
+      const auto dot = path.rfind('.');
+      part = part_at(dot == std::string::npos ? "" : path.substr(0, dot))
+                 ->register_module(path.substr(dot + 1), std::make_shared<LoadedModule>("Module"));
+    }
+    return part;
+  }
+
+  LoadedModule& root_;
+  std::map<std::string, std::shared_ptr<LoadedModule>> parts_;
+  std::map<std::string, torch::Tensor> weights_;
+};
 
 /// Calls `load`, and turns whatever a damaged archive makes it throw into a failure.
 inline void reading_archive(const std::string& name, const std::function<void()>& load) {

@@ -2,95 +2,100 @@
 
 #include <string>
 #include <torchloop/models/loading.hpp>
+#include <torchloop/models/mode_comparison.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-inline constexpr std::string_view advice_on_unchecked =
-    ". To run it as it is, give Exported .unchecked = true";
+/// What an `Exported` model may do in which modes of its modules.
+class ModeRules {
+ public:
+  /// Allows all.
+  ModeRules() = default;
 
-/// The buffers that a graph changes in either mode.
-inline std::vector<std::string> buffers_always_changed(const ExportedProgram& program) {
-  std::vector<std::string> names;
-  for (const auto& source : program.sources) {
-    const bool of_norm = source.name.ends_with("num_batches_tracked") ||
-                         source.name.ends_with("running_mean") ||
-                         source.name.ends_with("running_var");
-    if (source.written && source.kind == ExportedProgram::Source::Kind::buffer && !of_norm)
-      names.push_back(source.name);
+  /// For one graph that nobody has compared with its model.
+  static ModeRules of_plain(const ExportedProgram& program, const std::string& name) {
+    const std::string advice =
+        ". Write the archive with torchloop.export(model, example, path) in Python. To run this "
+        "one "
+        "with a guess at its modes and gradients, give Exported .unchecked = true";
+    ModeRules rules;
+    rules.untrainable = std::make_shared<const std::string>(
+        "Exported: " + name +
+        " is one forward pass, which does not say what the model's gradients "
+        "are, so it cannot be trained" +
+        advice + ". If it is not meant to train, freeze it");
+    std::vector<std::string> acts(program.modes.acting.begin(), program.modes.acting.end());
+    for (const auto& source : program.sources) {
+      if (source.is_stored() && source.written) acts.push_back(source.name);
+    }
+    if (!acts.empty()) {
+      rules.not_evaluating_ = "Exported: " + name + " draws random numbers or changes a buffer (" +
+                              acts.front() +
+                              "), and does not say what the model does in eval mode" + advice;
+    }
+    return rules;
   }
-  return names;
-}
 
-inline std::string fault_in_training(const ExportedProgram& program, const std::string& name) {
-  if (program.is_decomposed) {
-    return "Exported: " + name +
-           " has been through run_decompositions, which drops detach and no_grad, so its gradients "
-           "may be wrong. Save the program as torch.export.export returns it";
+  /// For a graph of each mode.
+  static ModeRules of_pair(const ExportedModel& model, const ExportedProgram& evaluation) {
+    ModeRules rules;
+    auto training = ModuleTexts::of(model.program.graph), other = ModuleTexts::of(evaluation.graph);
+    for (std::size_t i = 0; i < model.modules.size(); ++i)
+      rules.follows_.push_back(training[i] == other[i]);
+    if (model.program.outputs != evaluation.outputs) rules.follows_[0] = false;
+    return rules;
   }
-  if (!program.modes.evaluation || program.modes.training) return {};
-  return "Exported: " + name +
-         " was exported in eval mode, so it trains with no dropout, and its norms keep their "
-         "statistics. Export model.train()";
-}
 
-inline std::string fault_in_evaluation(const ExportedModel& model, const std::string& name) {
-  const auto& modes = model.program.modes;
-  if (const auto& other = model.for_evaluation) {
-    const bool is_of_training =
-        other->modes.training || !std::ranges::includes(modes.random, other->modes.random);
-    return is_of_training ? "Exported: the archive for evaluation that goes with " + name +
-                                " draws random numbers or has a norm in training mode. Export "
-                                "model.eval() for it"
-                          : "";
-  }
-  std::vector<std::string> acts;
-  if (!modes.random.empty())
-    acts.push_back("draws random numbers (" + c10::Join(", ", modes.random) + ')');
-  if (const auto changed = buffers_always_changed(model.program); !changed.empty())
-    acts.push_back("changes " + changed.front());
-  if (acts.empty()) return {};
-  return "Exported: " + name + ' ' + c10::Join(" and ", acts) +
-         " in evaluation too. If Python does so only in training, as with stochastic depth, export "
-         "model.eval() as well and give both: Exported(\"train.pt2\", \"eval.pt2\")";
-}
-
-/// Finds what the graphs of the archive `name` cannot do in each mode.
-inline void find_mode_faults(ExportedModel& model, const std::string& name) {
-  const auto& program = model.program;
-  model.faults = {fault_in_training(program, name), fault_in_evaluation(model, name)};
-  for (auto* fault : {&model.faults.in_training, &model.faults.in_evaluation}) {
-    if (!fault->empty()) *fault += advice_on_unchecked;
-  }
-  const auto changed = buffers_always_changed(program);
-  for (std::size_t i = 1; i < model.modules.size(); ++i) {
-    const auto is_own = [&](const std::string& buffer) {
-      return buffer.substr(0, buffer.rfind('.')) == program.modules[i];
+  /// Whether the graph for evaluation is the one to run. `training` is the whole model's mode.
+  bool evaluates(const ExportedModel& model, bool training) const {
+    if (follows_.empty() && not_evaluating_.empty()) return !training;
+    const auto trains = [&](std::size_t i) {
+      return i == 0 ? training : model.modules[i]->is_training();
     };
-    if (program.modes.random_modules.contains(i) || std::ranges::any_of(changed, is_own))
-      model.unfollowed.emplace_back(i, false);
-    // A layer that alone was in eval mode, such as a frozen norm, starts as Python had it.
-    if (!program.modes.training || !program.modes.evaluating_modules.contains(i) ||
-        !model.modules[i]->children().empty())
-      continue;
-    model.modules[i]->eval();
-    model.unfollowed.emplace_back(i, true);
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < model.modules.size(); ++i) count += trains(i) ? 1U : 0U;
+    require(count == model.modules.size() || not_evaluating_.empty(), not_evaluating_);
+    for (std::size_t i = 0; count > 0 && i < follows_.size(); ++i) {
+      const bool rests = i > 0 && model.modules[i]->rests;
+      require(trains(i) ? !rests : rests || follows_[i],
+              "Exported: ", i == 0 ? "the model" : model.program.modules[i], " is in ",
+              trains(i) ? "training" : "eval",
+              " mode, but its graph runs it as in the other. Export the model with its submodules "
+              "in the modes that they are to have");
+    }
+    return count == 0;
+  }
+
+  /// What a backward pass fails with where it reaches a parameter, or null.
+  std::shared_ptr<const std::string> untrainable;
+
+ private:
+  std::string not_evaluating_;
+  /// For each module, whether the graph for training can run it in eval mode.
+  std::vector<bool> follows_;
+};
+
+/// A plain archive has no record of the modes, so a layer that alone was in eval mode is known by
+/// its calls.
+inline void guess_resting_layers(const ExportedModel& model) {
+  if (!model.program.modes.training) return;
+  for (const auto i : model.program.modes.evaluating_modules) {
+    if (i > 0 && model.modules[i]->children().empty()) model.modules[i]->rests = true;
   }
 }
 
-/// Fails where a submodule's own mode has no effect. `training` is the whole model's.
-inline void check_submodules(const ExportedModel& model, bool training) {
-  const auto refuse = [&](std::size_t module, bool mode) {
-    require(model.modules[module]->is_training() != mode,
-            "Exported: ", model.program.modules[module], " is in ", mode ? "training" : "eval",
-            " mode, but its graph runs it as in the other. Export the model with its submodules "
-            "in the modes that they are to have",
-            advice_on_unchecked);
-  };
-  if (training) {
-    for (const auto& [module, mode] : model.unfollowed) refuse(module, mode);
-  } else if (model.for_evaluation) {
-    for (std::size_t i = 1; i < model.modules.size(); ++i) refuse(i, true);
-  }
+/// Fails where two plain archives cannot be one of each mode.
+inline void require_both_modes(const ExportedProgram& training, const ExportedProgram& evaluation) {
+  const auto* advice =
+      ". Write one archive with torchloop.export, or give Exported .unchecked = true";
+  require(!training.is_decomposed,
+          "Exported: the archive for training has been through run_decompositions, which "
+          "drops detach and no_grad",
+          advice);
+  require(training.modes.training || !training.modes.evaluation,
+          "Exported: the archive for training was exported in eval mode", advice);
+  require(!evaluation.modes.training,
+          "Exported: the archive for evaluation has dropout or a norm in training mode", advice);
 }
 
 }}}  // namespace torchloop::v1::detail

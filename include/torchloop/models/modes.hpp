@@ -11,11 +11,23 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// What a graph shows of the mode that it was recorded in.
 struct ModeFindings {
   bool training = false, evaluation = false;
-  /// The operators that draw random numbers in either mode.
-  std::set<std::string> random{};
-  /// The modules that have such an operator, and those that were recorded in eval mode.
-  std::set<std::size_t> random_modules{}, evaluating_modules{};
+  /// The operators that draw random numbers, or update a norm's statistics, as it was recorded.
+  std::set<std::string> acting{};
+  /// The modules that were recorded in eval mode.
+  std::set<std::size_t> evaluating_modules{};
 };
+
+inline bool is_mode_switch(const c10::Argument& argument) {
+  const auto& name = argument.name();
+  return name.starts_with("train") || name == "dropout_p" || name == "use_input_stats";
+}
+
+inline std::optional<ModeArgument> mode_argument(const Node& node) {
+  return mode_argument(node.op()->schema(), [&](std::size_t i) {
+    return node.inputs[i].kind == Operand::Kind::constant ? std::optional(node.inputs[i].constant)
+                                                          : std::nullopt;
+  });
+}
 
 /// LibTorch checks this in `torch::nn`, and not in the operator, which would store NaN.
 inline void require_several_values(torch::jit::Stack& stack) {
@@ -75,21 +87,18 @@ class ModePass {
   /// Returns the index of the argument that holds the mode.
   std::optional<std::size_t> follow_mode(Node& node) {
     const auto& schema = node.op()->schema();
-    const auto mode = mode_argument(schema, [&](std::size_t i) {
-      return node.inputs[i].kind == Operand::Kind::constant ? std::optional(node.inputs[i].constant)
-                                                            : std::nullopt;
-    });
+    const auto mode = mode_argument(node);
     if (!mode) {
-      const bool has_switch = std::ranges::any_of(schema.arguments(), [](const auto& argument) {
-        return argument.name().starts_with("train") || argument.name() == "dropout_p";
-      });
-      if (!has_switch && node.op()->hasTag(at::Tag::nondeterministic_seeded)) {
-        found_.random.insert(schema.name());
-        found_.random_modules.insert(node.module);
-      }
+      const bool has_switch = std::ranges::any_of(schema.arguments(), is_mode_switch);
+      if (!has_switch && node.op()->hasTag(at::Tag::nondeterministic_seeded))
+        found_.acting.insert(schema.name());
       return std::nullopt;
     }
     (mode->training ? found_.training : found_.evaluation) = true;
+    // A recurrent layer's mode acts only through its dropout.
+    const auto rate = schema.argumentIndexWithName("dropout");
+    if (mode->training && !(rate && node.inputs[static_cast<std::size_t>(*rate)].constant == 0.0))
+      found_.acting.insert(schema.name());
     if (mode->training) use_in_evaluation(node.inputs[mode->index], mode->in_evaluation);
     else found_.evaluating_modules.insert(node.module);
     return mode->index;

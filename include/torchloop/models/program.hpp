@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <torchloop/hooks/gradient_hooks.hpp>
 #include <torchloop/models/archive.hpp>
 #include <torchloop/models/graph_passes.hpp>
 #include <torchloop/models/graph_reader.hpp>
@@ -28,6 +29,8 @@ struct ExportedProgram {
     std::optional<std::size_t> new_value{};
     /// Where `is_stored`. The module that runs the program sets it.
     torch::Tensor tensor{};
+    /// Whether Python's `state_dict` has it.
+    bool persistent = kind < Kind::constant;
   };
 
   Graph graph;
@@ -38,7 +41,7 @@ struct ExportedProgram {
   /// The outputs for the caller: each one's name, and its place among the graph's.
   std::vector<std::pair<std::string, std::size_t>> outputs{};
   /// The paths of the modules, by their numbers in the graph.
-  std::vector<std::string> modules{""};
+  std::vector<std::string> modules{};
   ModeFindings modes{};
   /// By `run_decompositions`, which is for inference.
   bool is_decomposed = false;
@@ -47,13 +50,16 @@ struct ExportedProgram {
 class ProgramReader {
  public:
   /// With `switches`, the graph follows the modes of its modules.
-  static ExportedProgram read(const Json& json, bool switches) {
+  /// Its modules are numbered after the `known` ones.
+  static ExportedProgram read(const Json& json, bool switches,
+                              std::vector<std::string> known = {""}) {
     const auto major = integer_in(json.at("schema_version").at("major"));
     require(major == export_schema_major, "its schema has version ", major,
             ", and this torchloop reads version ", export_schema_major,
             major > export_schema_major ? ". Use a newer torchloop"
                                         : ". Export it again with PyTorch 2.10 or later");
     ProgramReader reader(json);
+    reader.program_.modules = std::move(known);
     reader.program_.is_decomposed = std::ranges::count(json.at("verifiers"), "TRAINING") == 0;
     reader.read_graph();
     reader.read_inputs();
@@ -69,7 +75,8 @@ class ProgramReader {
       : json_(json), module_(json.at("graph_module")), leaves_(module_) {}
 
   void read_graph() {
-    ModuleNumbers numbers{{"", 0}};
+    ModuleNumbers numbers;
+    for (const auto& path : program_.modules) numbers.emplace(path, numbers.size());
     for (const auto& entry : array_in(module_.at("module_call_graph"))) {
       const auto& path = string_in(entry.at("fqn"));
       if (numbers.try_emplace(path, numbers.size()).second) program_.modules.push_back(path);
@@ -147,7 +154,32 @@ class ProgramReader {
     require(!program_.outputs.empty(), "its model returns no tensor");
   }
 
+  /// An export turns `self.buffer = value` into a copy at the end, which would spoil the old values
+  /// for the backward pass.
+  void find_assignments() {
+    auto& graph = program_.graph;
+    for (; !graph.nodes.empty(); graph.nodes.pop_back()) {
+      const auto& node = graph.nodes.back();
+      if (node.op() == nullptr ||
+          node.op()->operator_name() != c10::OperatorName("aten::copy_", "") ||
+          node.outputs.size() != 1)
+        return;
+      const auto& target = node.inputs[0];
+      const auto is_used = [&](const Operand& output) {
+        return output.has_slot() && output.slot == node.outputs[0];
+      };
+      if (!target.has_slot() || target.slot >= graph.inputs ||
+          std::ranges::any_of(graph.outputs, is_used))
+        return;
+      auto& source = program_.sources[target.slot];
+      if (!source.is_stored() || source.new_value) return;
+      source.new_value = graph.outputs.size();
+      graph.outputs.push_back(node.inputs[1]);
+    }
+  }
+
   void prepare(bool switches) {
+    find_assignments();
     const auto written = relax_views(program_.graph);
     std::vector<bool> counters;
     for (std::size_t i = 0; i < written.size(); ++i) {
@@ -164,10 +196,11 @@ class ProgramReader {
   ExportedProgram program_;
 };
 
-/// Runs a program on a caller's inputs, and returns its `outputs`.
-inline std::vector<torch::Tensor> run_program(const ExportedProgram& program,
-                                              const std::vector<torch::Tensor>& given,
-                                              const GraphSetting& setting) {
+/// Runs a program on a caller's inputs, and returns its `outputs`. With an `untrainable` message, a
+/// backward pass that reaches a parameter fails.
+inline std::vector<torch::Tensor> run_program(
+    const ExportedProgram& program, const std::vector<torch::Tensor>& given,
+    const GraphSetting& setting, const std::shared_ptr<const std::string>& untrainable = {}) {
   using Kind = ExportedProgram::Source::Kind;
   GraphRun::Values inputs;
   inputs.reserve(program.graph.slots);
@@ -181,6 +214,9 @@ inline std::vector<torch::Tensor> run_program(const ExportedProgram& program,
     const auto& tensor = source.is_stored() ? source.tensor : *next++;
     if (source.new_value) changed.emplace_back(tensor, *source.new_value);
     if (source.kind == Kind::integer) inputs.emplace_back(tensor.item<std::int64_t>());
+    else if (untrainable && source.kind == Kind::parameter && tensor.requires_grad() &&
+             torch::GradMode::is_enabled())
+      inputs.emplace_back(refusing_gradient(tensor, untrainable));
     // The backward pass may need the old values of one that changes.
     else inputs.emplace_back(source.new_value ? tensor.clone() : tensor);
   }

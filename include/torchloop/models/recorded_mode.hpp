@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/core/function_schema.h>
-#include <torch/nn/module.h>
 
 #include <functional>
 #include <optional>
@@ -40,17 +39,5 @@ inline std::optional<ModeArgument> mode_argument(
   }
   return std::nullopt;
 }
-
-/// Why a recorded module's graph is wrong in each mode. An empty text means that it is right.
-struct ModeFaults {
-  /// A module that learns nothing, such as a frozen teacher, may stand in training mode.
-  void check(const torch::nn::Module& module) const {
-    require(module.is_training() || in_evaluation.empty(), in_evaluation);
-    if (in_training.empty() || !module.is_training() || !torch::GradMode::is_enabled()) return;
-    require(std::ranges::none_of(module.parameters(), &torch::Tensor::requires_grad), in_training);
-  }
-
-  std::string in_training, in_evaluation;
-};
 
 }}}  // namespace torchloop::v1::detail

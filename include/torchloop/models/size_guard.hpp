@@ -24,7 +24,7 @@ struct SizeGuard {
 };
 
 /// An archive has a guard as a line of Python, such as "L['x'].size()[1] % 8 == 0". This reads
-/// integers, sizes and the operators between them, and nothing else.
+/// numbers, sizes, and the operators and functions on them, and nothing else.
 class SizeGuardReader {
  public:
   /// Nothing where the line is about more than the sizes of the inputs with these names.
@@ -59,6 +59,19 @@ class SizeGuardReader {
                                                   {"/", "truediv", 6},
                                                   {"%", "mod", 6}}};
 
+  static constexpr std::array<std::pair<std::string_view, std::string_view>, 11> functions{
+      {{"max(", "sym_max"},
+       {"min(", "sym_min"},
+       {"math.trunc(", "trunc"},
+       {"math.floor(", "floor"},
+       {"math.ceil(", "ceil"},
+       {"round(", "round"},
+       {"abs(", "abs"},
+       {"float(", "sym_float"},
+       {"torch.sym_float(", "sym_float"},
+       {"math.sqrt(", "sym_sqrt"},
+       {"torch._sym_sqrt(", "sym_sqrt"}}};
+
   SizeGuardReader(const std::string& text, const std::vector<std::string>& inputs)
       : guard_{text}, rest_(text), inputs_(inputs) {}
 
@@ -80,13 +93,32 @@ class SizeGuardReader {
     if (take("not ")) return compute("sym_not", {expression(3)});
     if (take("-")) return compute("neg", {expression(7)});
     if (take("L")) return size();
-    const bool is_max = take("max"), is_min = !is_max && take("min");
-    if (!take("(")) return Operand::of(integer());
+    for (const auto& [written, name] : functions) {
+      if (take(written)) return call(name);
+    }
+    if (!take("(")) return Operand::of(number());
     auto inner = expression(0);
-    while ((is_max || is_min) && take(","))
-      inner = compute(is_max ? "sym_max" : "sym_min", {inner, expression(0)});
     expect(")");
     return inner;
+  }
+
+  Operand call(std::string_view name) {
+    auto value = expression(0);
+    if (arithmetic_named(name)->arguments == 1) value = compute(name, {value});
+    else
+      while (take(",")) value = compute(name, {value, expression(0)});
+    expect(")");
+    return value;
+  }
+
+  c10::IValue number() {
+    const auto digits = std::min(rest_.find_first_not_of("0123456789"), rest_.size());
+    if (!rest_.substr(digits).starts_with('.')) return integer();
+    double number = 0;
+    const auto* end = std::from_chars(rest_.data(), rest_.data() + rest_.size(), number).ptr;
+    understood_ = understood_ && end != rest_.data();
+    rest_.remove_prefix(static_cast<std::size_t>(end - rest_.data()));
+    return number;
   }
 
   /// What follows the L of "L['batch']['x'].size()[0]".
@@ -101,6 +133,11 @@ class SizeGuardReader {
     auto input = std::ranges::find(inputs_, path, words_of);
     if (input == inputs_.end())
       input = std::ranges::find(inputs_, path.substr(path.find('_') + 1), words_of);
+    // A strict export may number them.
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      if (path == text_of("flat_args_", i))
+        input = inputs_.begin() + static_cast<std::ptrdiff_t>(i);
+    }
     understood_ = understood_ && input != inputs_.end();
     guard_.sizes.push_back(
         {static_cast<std::size_t>(input - inputs_.begin()), dimension, guard_.graph.new_slot()});

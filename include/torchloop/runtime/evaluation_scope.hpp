@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <torchloop/core/access.hpp>
+#include <torchloop/core/modes.hpp>
 #include <utility>
 #include <vector>
 
@@ -12,32 +13,22 @@ namespace torchloop { inline namespace v1 {
 /// While it lives there are no gradients, and a runtime's models are in eval mode. Made by
 /// `Runtime::evaluating`.
 class [[nodiscard]] EvaluationScope {
- public:
-  ~EvaluationScope() {
-    // Parents come first, since `train` also sets all below it.
-    for (const auto& [module, training] : modes_) {
-      if (module->is_training() != training) module->train(training);
-    }
-  }
-  EvaluationScope(const EvaluationScope&) = delete;
-  EvaluationScope& operator=(const EvaluationScope&) = delete;
-
  private:
   friend detail::Access;
 
-  explicit EvaluationScope(
-      const std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>>& models) {
-    for (const auto& model : models) remember(*model.second);
-    for (const auto& model : models) model.second->eval();
-  }
+  using Models = std::vector<std::pair<std::string, std::shared_ptr<torch::nn::Module>>>;
 
-  void remember(torch::nn::Module& module) {
-    modes_.emplace_back(&module, module.is_training());
-    for (const auto& child : module.children()) remember(*child);
+  explicit EvaluationScope(const Models& models) : modes_(modules_of(models)) {}
+
+  static std::vector<torch::nn::Module*> modules_of(const Models& models) {
+    std::vector<torch::nn::Module*> modules;
+    modules.reserve(models.size());
+    for (const auto& model : models) modules.push_back(model.second.get());
+    return modules;
   }
 
   torch::NoGradGuard no_gradients_;
-  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+  detail::EvalMode modes_;
 };
 
 }}  // namespace torchloop::v1

@@ -42,6 +42,7 @@ TORCHLOOP_INLINE detail::ModelState Runtime::add_model(const std::string& name,
   detail::require(module != nullptr, "model: \"", name, "\" is null");
   if (options.sync_batch_norm) detail::require_syncable_norms(name, *module);
   detail::move_to(device(), *module);
+  detail::for_each_loaded(*module, [](const auto&, auto& part) { part.in_runtime = true; });
   if (options.channels_last) {
     for (const auto& parameter : module->parameters()) {
       parameter.set_data(detail::channels_last(parameter.detach()));

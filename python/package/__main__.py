@@ -1,0 +1,3 @@
+from torchloop import main
+
+main()
