@@ -9,6 +9,7 @@ import contextlib
 import io
 import itertools
 import json
+import logging
 import os
 import pickle
 import random
@@ -58,7 +59,10 @@ def export(
         allows_two = any(getattr(dim, "min", 0) == 2 for dim in pytree.tree_leaves(shapes))
         programs, record = {}, {"format": 1, "torch": str(torch.__version__)}
         checks: dict[str, Any] = {}
-        with _ModelState(model) as state:
+        with (
+            tempfile.TemporaryDirectory(dir=staged.parent) as spare,
+            _ModelState(model, Path(spare)) as state,
+        ):
             resting = [n for n, m in _modules(model) if model.training and not m.training]
             for mode in ("training", "eval"):
                 state.set_modes(mode == "training", resting)
@@ -191,10 +195,37 @@ class _Example:
         return pytree.tree_unflatten(leaves, self.tree)
 
 
+class _Copy:
+    """A tensor's values. Large ones wait on disk, so that the model is not in memory twice."""
+
+    def __init__(self, tensor: Tensor, folder: Path) -> None:
+        self.file = folder / str(id(tensor)) if self._is_large(tensor) else None
+        self.kept = self._checksum(tensor) if self.file else tensor.detach().clone()
+        if self.file:
+            torch.save(tensor.detach(), self.file)
+
+    @staticmethod
+    def _is_large(x: Tensor) -> bool:
+        is_plain = type(x.data) is Tensor and x.layout == torch.strided and not x.is_meta
+        return is_plain and x.is_contiguous() and x.numel() > 2**18 and x.nbytes % 4 == 0
+
+    @staticmethod
+    def _checksum(tensor: Tensor) -> Tensor:
+        return _folded(tensor.detach().flatten().view(torch.int32))
+
+    def equals(self, tensor: Tensor) -> bool:
+        if self.file:
+            return self._is_large(tensor) and torch.equal(self._checksum(tensor), self.kept)
+        return _same(tensor, self.kept)
+
+    def read(self) -> Any:
+        return torch.load(self.file) if self.file else self.kept
+
+
 class _ModelState:
     """Puts back whatever a forward pass or an export does to a model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, folder: Path) -> None:
         if any(nn.parameter.is_lazy(tensor) for tensor in _tensors(model).values()):
             raise ExportError("the model has lazy modules with no weights yet. Call it once first")
         self.model = model
@@ -206,7 +237,7 @@ class _ModelState:
             for container in dicts + inner
         ]
         unique = {id(tensor): tensor for tensor in _tensors(model).values()}
-        self.tensors = {key: (x, x.data, x.detach().clone()) for key, x in unique.items()}
+        self.tensors = {key: (x, x.data, _Copy(x, folder)) for key, x in unique.items()}
         self.leaves = {key for key, tensor in unique.items() if tensor.is_leaf}
 
     def __enter__(self) -> "_ModelState":
@@ -237,11 +268,8 @@ class _ModelState:
             if id(tensor) in self.leaves and not tensor.is_leaf:
                 tensor.detach_()
             tensor.data = memory
-            if not _same(memory, values):
-                memory.copy_(values)
-
-    def original(self, tensor: Tensor) -> Tensor:
-        return self.tensors[id(tensor)][2] if id(tensor) in self.tensors else tensor
+            if not values.equals(memory):
+                memory.copy_(values.read())
 
 
 def _identities(container: Any) -> list[int]:
@@ -252,10 +280,31 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return a.layout != torch.strided or a.is_meta or (a.dtype == b.dtype and torch.equal(a, b))
 
 
+@contextlib.contextmanager
+def _assignments_as_copies(model: nn.Module) -> Iterator[None]:
+    """The export ends with a copy for `self.buffer = value` in the model, but not in a submodule."""
+    buffers: list[tuple[Any, str, Tensor]] = []
+
+    def note(*_: object) -> None:
+        tables = [module._buffers for module in model.modules() if module is not model]
+        buffers[:] = [(t, name, x) for t in tables for name, x in t.items() if x is not None]
+
+    def copy(*_: object) -> None:
+        assigned = [(t, name, old) for t, name, old in buffers if t[name] is not old]
+        values = [table[name].detach() for table, name, _ in assigned]
+        for (table, name, old), value in zip(assigned, values, strict=True):
+            old.copy_(value)
+            table[name] = old
+
+    with model.register_forward_pre_hook(note), model.register_forward_hook(copy):
+        yield
+
+
 def _trace(state: _ModelState, example: _Example, shapes: Any, mode: str) -> ExportedProgram:
     args, kwargs = example.arguments(example.leaves)
     try:
-        program = torch.export.export(state.model, args, kwargs, dynamic_shapes=shapes)
+        with _assignments_as_copies(state.model):
+            program = torch.export.export(state.model, args, kwargs, dynamic_shapes=shapes)
     except Exception as error:
         raise ExportError(f"torch.export fails on the model in {mode} mode: {error}") from error
     finally:
@@ -350,13 +399,13 @@ class _Outcome:
 
 
 def _folded(tensor: Tensor) -> Tensor:
-    """Adds a large tensor up into a short one, so that a model's gradients are never all held."""
+    """Adds a large tensor up into a short one, so that outputs and gradients are never all held."""
     flat = tensor.detach().to_dense().flatten()
     width = 4093  # a prime, so that no row or column of a weight falls on one place
     whole = len(flat) // width * width
     if whole == 0:
         return flat.clone()
-    wide = torch.promote_types(flat.dtype, torch.float32)
+    wide = flat.dtype if flat.itemsize >= 4 else torch.float32
     return torch.cat([flat[:whole].view(-1, width).sum(0, dtype=wide), flat[whole:]])
 
 
@@ -373,7 +422,9 @@ def _observe(
             inputs[i] = leaf.clone()
     results = pytree.tree_leaves(forward(inputs))
     outputs = [torch.as_tensor(y) for y in results if isinstance(y, Tensor | int | float)]
-    outcome = _Outcome({f"output {i}": y.detach() for i, y in enumerate(outputs)})
+    outcome = _Outcome(
+        {f"output {i} of shape {list(y.shape)}": _folded(y) for i, y in enumerate(outputs)}
+    )
     for i, x in enumerate(inputs):
         if isinstance(x, Tensor) and not _same(x, leaves[i]):
             outcome.outputs[f"input {i} after the call"] = x.detach()
@@ -533,7 +584,7 @@ class _Check:
         return {
             name: _folded(now[name])
             for name, tensor in before.items()
-            if name in now and not _same(now[name], self.state.original(tensor))
+            if name in now and not self.state.tensors[id(tensor)][2].equals(now[name])
         }
 
     def _calls(self, not_one: list[Any]) -> Iterator[list[_Call]]:
@@ -786,7 +837,8 @@ def to_onnx(archive: _Path, path: _Path) -> None:
             converted.save(staged)
             session = onnxruntime.InferenceSession(staged, providers=["CPUExecutionProvider"])
         except Exception as error:
-            raise ExportError(f"{archive} does not become working ONNX: {error}") from error
+            cause = str(error.__cause__ or error).strip()
+            raise ExportError(f"{archive} does not become working ONNX: {cause}") from error
         # Dropout in eval mode is gone from this graph, and is still in the archive's.
         compare = not any(
             _may_draw(n.target) and "attention" not in str(n.target)
@@ -827,8 +879,13 @@ def _require_like_onnx(
         raise ExportError(f"{where}, ONNX Runtime fails: {error}") from error
     expected = [y.cpu() for y in wanted if isinstance(y, Tensor)]
     for i, (a, b) in enumerate(zip(expected, map(torch.as_tensor, got), strict=True)):
-        if a.shape != b.shape or (by_value and _first_unlike({"y": a}, {"y": b})):
-            raise ExportError(f"{where}, ONNX Runtime's output {i} is not the archive's")
+        if a.shape != b.shape:
+            raise ExportError(f"{where}, ONNX Runtime's output {i} has the shape {list(b.shape)}")
+        if a.dtype == torch.float64:  # whose constants PyTorch's exporter rounds to float
+            a, b = a.float(), b.float()
+        if by_value and _first_unlike({"y": a}, {"y": b}):
+            most = (a.double() - b.double()).abs().max()
+            raise ExportError(f"{where}, ONNX Runtime's output {i} is off by up to {most:.2g}")
 
 
 def main() -> None:
@@ -839,6 +896,7 @@ def main() -> None:
     command.add_argument("archive", help="from tl::save_model or torchloop.export")
     command.add_argument("output", help="the ONNX file to write")
     flags = parser.parse_args()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         to_onnx(flags.archive, flags.output)
     except (ExportError, OSError) as error:

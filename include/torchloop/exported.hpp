@@ -70,6 +70,8 @@ class Exported : public detail::LoadedModule {
 /// A dimension of one of a model's inputs.
 struct InputDimension {
   std::size_t input = 0, dimension = 1;
+  /// Says that this input has its batch here and not in dimension 0, as an LSTM's state does.
+  bool is_batch = false;
 };
 
 /// Options of `save_model`.
@@ -143,22 +145,33 @@ inline torch::Device device_of(const ExportedProgram& program,
 inline std::vector<FreeSize> free_sizes_of(const Tensors& example,
                                            const SaveModelOptions& options) {
   auto varying = options.varying;
+  const auto size_of = [&](const InputDimension& place) {
+    require(place.input < example.size() && place.dimension < example[place.input].sizes().size(),
+            "the example has no dimension ", place.dimension, " of input ", place.input);
+    require(example[place.input].numel() > 0, "the example's input ", place.input, " is empty");
+    return example[place.input].sizes()[place.dimension];
+  };
   for (std::size_t i = 0; options.batch_varies && i < example.size(); ++i) {
-    const auto first =
-        std::ranges::find_if(example, [](const auto& input) { return input.dim() > 0; });
-    if (example[i].dim() > 0 && example[i].size(0) == first->size(0)) varying.push_back({i, 0});
+    const auto is_named = [&](const InputDimension& place) {
+      return place.input == i && place.is_batch;
+    };
+    if (example[i].dim() == 0 || std::ranges::any_of(varying, is_named)) continue;
+    const auto batch = std::ranges::find_if(varying, &InputDimension::is_batch);
+    if (batch == varying.end() || size_of(*batch) == example[i].size(0))
+      varying.push_back({i, 0, true});
   }
-  std::map<std::pair<std::size_t, std::int64_t>, std::set<std::pair<std::size_t, std::size_t>>>
-      places;
-  for (const auto& [input, dimension] : varying) {
-    require(input < example.size() && dimension < example[input].sizes().size(),
-            "the example has no dimension ", dimension, " of input ", input);
-    require(example[input].sizes()[dimension] > 0, "the example's input ", input, " is empty");
-    places[{dimension, example[input].sizes()[dimension]}].emplace(input, dimension);
+  std::map<std::tuple<bool, std::size_t, std::int64_t>, FreeSize> found;
+  std::set<std::pair<std::size_t, std::size_t>> seen;
+  std::ranges::stable_partition(varying, &InputDimension::is_batch);
+  for (const auto& place : varying) {
+    if (!seen.emplace(place.input, place.dimension).second) continue;
+    auto& size = found[{!place.is_batch, place.is_batch ? 0 : place.dimension, size_of(place)}];
+    size.places.emplace_back(place.input, place.dimension);
+    size.is_batch = place.is_batch;
   }
   std::vector<FreeSize> sizes;
-  sizes.reserve(places.size());
-  for (const auto& entry : places) sizes.push_back({{entry.second.begin(), entry.second.end()}});
+  sizes.reserve(found.size());
+  for (const auto& entry : found) sizes.push_back(entry.second);
   return sizes;
 }
 

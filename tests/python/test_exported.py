@@ -236,8 +236,18 @@ def rows_of_four(model):
     return lambda: Architecture(model(), lambda b, _: {"x": torch.randn(b, 4)}, {"x": (0,)})
 
 
-def test_buffers_change_as_in_python_and_checkpoints_have_them_all(tmp_path):
-    case = Case(tmp_path, rows_of_four(Stateful))
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Stateful()
+
+    def forward(self, x):
+        return self.inner(self.inner(x))
+
+
+@pytest.mark.parametrize("model", [Stateful, Nested])
+def test_buffers_change_as_in_python_and_checkpoints_have_them_all(tmp_path, model):
+    case = Case(tmp_path, rows_of_four(model))
     case.assert_as_in_python(case.train(outputs=1))
     whole = case.train("whole")
     case.train("killed", kill_at=3, status=-signal.SIGKILL)

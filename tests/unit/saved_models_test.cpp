@@ -54,6 +54,25 @@ TEST_CASE("a saved model gives the module's outputs at sizes that were never tra
   }
 }
 
+TEST_CASE("LibTorch's attention and recurrent layers are saved, with their batch in dimension 1") {
+  struct Sequences : nn::Module {
+    std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& state) {
+      return recurrent(std::get<0>(attention(x, encoder(x), x.tanh())), state);
+    }
+    nn::TransformerEncoderLayer encoder =
+        register_module("encoder", nn::TransformerEncoderLayer(4, 2));
+    nn::MultiheadAttention attention = register_module("attention", nn::MultiheadAttention(4, 2));
+    nn::GRU recurrent = register_module("recurrent", nn::GRU(4, 3));
+  } model;
+  const Folder folder;
+  tl::save_model(model, {torch::randn({5, 1, 4}), torch::randn({1, 1, 3})}, folder / "m.pt2",
+                 {.varying = {{0, 1, true}, {1, 1, true}, {0, 0}}});
+  model.eval();
+  const Tensors inputs{torch::randn({12, 7, 4}), torch::randn({1, 7, 3})};
+  const auto [states, last] = model.forward(inputs[0], inputs[1]);
+  CHECK(distance(tl::Exported(folder / "m.pt2").forward(inputs), {states, last}) < 1e-5);
+}
+
 TEST_CASE("saving leaves a model's modes, statistics and the random numbers alone") {
   const tl::Runtime rt({.device = each_device().str()});
   const auto net = rt.model(
@@ -101,7 +120,9 @@ TEST_CASE("a model that no graph can hold is refused by name, and the old file s
               "branches on a size");
   CHECK_FAILS(save([](const Tensor& h) { return h / std::sqrt(h.size(0)); }),
               "the argument other of aten::div");
-  CHECK_FAILS(save([](const Tensor& h) { return h.view({24}); }), "too few other sizes than 4");
+  CHECK_FAILS(save([](const Tensor& h) { return h.view({24}); }), "at other sizes than 4");
+  CHECK_FAILS(save([](const Tensor& h) { return torch::autograd::grad({h.sum()}, {h})[0]; }),
+              "with no autograd");
   const auto total = torch::zeros({6});
   CHECK_FAILS(save([&](const Tensor& h) { return h + total.add_(1); }), "aten::add_ changes");
   CHECK(total.sum().item<float>() == 0);

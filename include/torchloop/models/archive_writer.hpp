@@ -13,6 +13,7 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// A size that varies: the dimensions of the inputs that have it.
 struct FreeSize {
   std::vector<std::pair<std::size_t, std::size_t>> places;
+  bool is_batch = false;
 };
 
 /// A traced model as the records of a `.pt2`.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/nn/modules/activation.h>
+
 #include <map>
 #include <string>
 #include <torchloop/core/model_function.hpp>
@@ -46,13 +48,14 @@ struct CallTrace {
 /// throws when it is read. So no value can reach C++ unnoticed, and steer the pass from there.
 class CallTracer {
  public:
-  static CallTrace trace(const ModelFunction& forward, const NamedTensors& weights,
+  static CallTrace trace(const ModelFunction& forward, const torch::nn::Module& module,
                          Tensors inputs) {
     require(Interception::is_available(),
             "another library has taken the dispatch key that tracing needs");
     const at::AutoDispatchBelowADInplaceOrView whole_calls;
     CallTracer tracer;
-    for (const auto& weight : weights) tracer.add_outside(weight.second);
+    tracer.has_attention_ = has_attention(module);
+    for (const auto& weight : weights_of(module)) tracer.add_outside(weight.second);
     for (auto& input : inputs) {
       input = input.clone(at::MemoryFormat::Contiguous);
       tracer.hide(input, tracer.slot_for(input));
@@ -100,10 +103,17 @@ class CallTracer {
 
   CallTracer() = default;
 
+  static bool has_attention(const torch::nn::Module& module) {
+    return module.as<torch::nn::MultiheadAttention>() != nullptr ||
+           std::ranges::any_of(module.children(),
+                               [](const auto& child) { return has_attention(*child); });
+  }
+
   [[noreturn]] static void refuse_read(const std::string& how) {
     throw Untraceable(
         text_of("it reads a tensor on the host, by ", how,
-                ", and a graph would keep what it read. Compute with tensors, as by torch::where"));
+                ", and a graph would keep what it read. Compute with tensors, as by torch::where, "
+                "and pad sequences in place of packing them"));
   }
 
   static void put_on(const torch::Tensor& tensor, const c10::Storage& storage) {
@@ -220,7 +230,8 @@ class CallTracer {
         if (changes(schema, arguments, i) && outside_memory_.contains(memory_of(tensor)))
           throw Untraceable(text_of("in eval mode, ", schema.name(),
                                     " changes a weight, a buffer or another tensor that the "
-                                    "model keeps. Make that state an input and an output"));
+                                    "model keeps. Make that state an input and an output, or turn "
+                                    "off what changes it, such as max_norm"));
       });
     }
     op.callBoxed(stack);
@@ -256,8 +267,13 @@ class CallTracer {
   }
 
   /// An operation that gives no tensor. It may look at shapes, and at nothing that is hidden.
-  static void ask(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  void ask(const c10::OperatorHandle& op, torch::jit::Stack* stack) const {
     const auto& schema = op.schema();
+    // LibTorch's attention asks this only to save a product where it was given one tensor twice.
+    if (schema.name() == "aten::equal" && has_attention_ && stack->back().toTensor().dim() == 3) {
+      const auto second = torch::jit::pop(*stack), first = torch::jit::pop(*stack);
+      return torch::jit::push(*stack, first.toTensor().is_same(second.toTensor()));
+    }
     if (schema.name().starts_with("aten::_assert"))
       return torch::jit::drop(*stack, schema.arguments().size());
     if (schema.is_mutable())
@@ -271,6 +287,7 @@ class CallTracer {
   }
 
   CallTrace trace_;
+  bool has_attention_ = false;
   /// By their covers, and by their memory.
   std::unordered_map<const void*, Hidden> hidden_;
   std::unordered_map<const void*, Fresh> fresh_;

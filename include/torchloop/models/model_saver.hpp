@@ -34,7 +34,10 @@ class ModelSaver {
     for (const auto& size : free_)
       given.push_back(example_[size.places[0].first].sizes()[size.places[0].second]);
     // This one is not kept, since a model may fill a cache in its first call.
-    require(!trace_at(given).results.empty(), "it returns no tensor");
+    const auto first = try_at(given);
+    require(first.has_value(),
+            "it fails on the example, in eval mode and with no autograd: ", last_error_);
+    require(first && !first->results.empty(), "it returns no tensor");
 
     auto base = given, unseen = given;
     std::vector<CallTrace> traces;
@@ -49,7 +52,7 @@ class ModelSaver {
     };
     // With few rows the traces are quick. A size of 1 is special to LibTorch, so none is traced.
     for (std::size_t i = 0; i < free_.size(); ++i)
-      base[i] = is_batch(i) || given[i] < 2 ? 2 : given[i];
+      base[i] = free_[i].is_batch || given[i] < 2 ? 2 : given[i];
     if (!keep(base)) keep(base = given);
     require(keep(base), "it fails when it is called a second time: ", last_error_);
     for (std::size_t i = 0; i < free_.size(); ++i) unseen[i] = explore(base, i, keep);
@@ -61,28 +64,27 @@ class ModelSaver {
     for (std::size_t i = 0; i < program.sources.size() && program.sources[i].is_stored(); ++i)
       program.sources[i].tensor = archive.tensor(i);
 
-    std::set<Sizes> trials{given, unseen};
+    require_same_results(program, given);
+    require_same_results(program, unseen);
     for (std::size_t i = 0; i < free_.size(); ++i) {
       auto sizes = base;
-      const auto fitting =
-          static_cast<std::int64_t>(trial_bytes / std::max<std::size_t>(merged.bytes, 1)) * base[i];
-      for (const auto size :
-           {std::int64_t{1},
-            is_batch(i) ? std::clamp<std::int64_t>(fitting, 1, largest_trial) : 2 * base[i]}) {
-        sizes[i] = size;
-        trials.insert(sizes);
+      sizes[i] = 1;
+      require_same_results(program, sizes);
+      // Far larger ones show a crop to a window, or a switch to working in chunks.
+      std::optional<std::size_t> bytes = merged.bytes;
+      for (sizes[i] = 2 * base[i] + 1; bytes && sizes[i] < largest_trial;
+           sizes[i] = 4 * sizes[i] + 1) {
+        bytes = require_same_results(program, sizes);
+        if (bytes > trial_bytes) break;
       }
     }
-    for (const auto& sizes : trials) require_same_results(program, sizes);
     return archive;
   }
 
  private:
-  /// The largest batch that is tried has that many rows, or values that take that much memory.
-  static constexpr std::int64_t largest_trial = 4099;
-  static constexpr std::size_t trial_bytes = std::size_t{128} << 20U;
-
-  bool is_batch(std::size_t i) const { return free_[i].places[0].second == 0; }
+  /// A size is tried at larger and larger values, until it or the memory of a pass is past these.
+  static constexpr std::int64_t largest_trial = 20'000;
+  static constexpr std::size_t trial_bytes = std::size_t{32} << 20U;
 
   /// Has traces kept at three other values of one size, and returns a fourth that the model takes.
   std::int64_t explore(Sizes sizes, std::size_t i, c10::function_ref<bool(const Sizes&)> keep) {
@@ -96,8 +98,9 @@ class ModelSaver {
       if (kept < 3) kept += keep(sizes) ? 1 : 0;
       else if (try_at(sizes)) return sizes[i];
     }
-    fail("it takes too few other sizes than ", start, " in dimension ", free_[i].places[0].second,
-         " of input ", free_[i].places[0].first, ", where it fails with: ", last_error_);
+    fail("dimension ", free_[i].places[0].second, " of input ", free_[i].places[0].first,
+         " is to vary, but at other sizes than ", start, " the model fails (", last_error_,
+         "). If an input has its batch in another dimension, name that in .varying with .is_batch");
   }
 
   /// The example, cut short or repeated.
@@ -122,7 +125,7 @@ class ModelSaver {
 
   CallTrace trace_at(const Sizes& sizes) {
     if (draws_) set_random_state(device_, random_);
-    auto trace = CallTracer::trace(forward_, weights_of(module_), inputs_at(sizes));
+    auto trace = CallTracer::trace(forward_, module_, inputs_at(sizes));
     draws_ |= trace.draws;
     return trace;
   }
@@ -141,9 +144,11 @@ class ModelSaver {
     return std::nullopt;
   }
 
-  void require_same_results(const ExportedProgram& program, const Sizes& sizes) {
+  /// Returns the bytes of the pass's values, or nothing where the model itself fails.
+  std::optional<std::size_t> require_same_results(const ExportedProgram& program,
+                                                  const Sizes& sizes) {
     const auto expected = try_at(sizes);
-    if (!expected) return;
+    if (!expected) return std::nullopt;
     if (draws_) set_random_state(device_, random_);
     auto inputs = inputs_at(sizes);
     for (auto& input : inputs) input = input.clone();
@@ -154,7 +159,7 @@ class ModelSaver {
     std::string difference = "gives other results";
     try {
       if (std::ranges::equal(run_program(program, inputs, {device_}), expected->results, is_close))
-        return;
+        return expected->bytes;
     } catch (const c10::Error& error) {
       difference = "fails (" + error.msg() + ')';
     }
