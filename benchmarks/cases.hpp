@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
@@ -31,6 +32,25 @@ inline Trial repeating(const std::function<void()>& once, std::function<double()
             for (std::int64_t i = 0; i < repeats; ++i) once();
           },
           std::move(result)};
+}
+
+/// A trial that reports the median and the 99.9th percentile of `once`'s times.
+inline Trial timing_each(const std::function<void()>& once) {
+  const auto times = std::make_shared<std::vector<double>>();
+  const auto timed = [=] {
+    const auto start = std::chrono::steady_clock::now();
+    once();
+    times->push_back(
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+            .count());
+  };
+  auto trial = repeating(timed, [=] { return static_cast<double>(times->size()); });
+  trial.figures = [=]() -> std::map<std::string, double> {
+    std::ranges::sort(*times);
+    return {{"median_us", (*times)[times->size() / 2]},
+            {"rare_us", (*times)[times->size() * 999 / 1000]}};
+  };
+  return trial;
 }
 
 /// On a GPU it returns the result after six steps, which are enough to replay a captured one. The
@@ -94,6 +114,7 @@ struct Case {
 std::vector<Case> step_cases();
 /// They need the archives that peers.py writes, in the folder `TORCHLOOP_ARCHIVES`.
 std::vector<Case> exported_cases();
+std::vector<Case> control_cases();
 std::vector<Case> data_cases();
 std::vector<Case> large_cases();
 /// With those of `data_cases`.

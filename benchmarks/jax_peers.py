@@ -44,6 +44,22 @@ def apply(module: nn.Module, path: str, weights: Weights, x: Array) -> Array:
             return jax.lax.reduce_window(
                 x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"
             )
+        case nn.LayerNorm():
+            return jax.nn.standardize(x, epsilon=module.eps) * weight + bias
+        case nn.GELU():
+            return jax.nn.gelu(x, approximate=False)
+        case _ if hasattr(module, "qkv"):
+
+            def run(name: str, x: Array) -> Array:
+                return apply(getattr(module, name), f"{path}{name}.", weights, x)
+
+            heads = run("qkv", run("norm", x)).reshape(*x.shape[:2], 3, 4, -1)
+            attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
+            x += run("mix", attended.reshape(x.shape))
+            return x + run("mlp", x)
+        case _ if hasattr(module, "positions"):
+            x = weights["embedding.weight"].T[x] + weights["positions"].T
+            return apply(module.layers, "layers.", weights, x).reshape(-1, 256)
         case nn.Flatten():
             return x.transpose(0, 3, 1, 2).reshape(len(x), -1)
     return {nn.ReLU: jax.nn.relu, nn.Tanh: jnp.tanh}[type(module)](x)

@@ -88,6 +88,7 @@ void answer(const std::string& name) {
 
 void register_cases(Mode mode) {
   auto cases = bench::step_cases();
+  std::ranges::move(bench::control_cases(), std::back_inserter(cases));
   std::ranges::move(bench::part_cases(), std::back_inserter(cases));
   std::ranges::move(bench::large_cases(), std::back_inserter(cases));
   if (std::getenv("TORCHLOOP_ARCHIVES") != nullptr)

@@ -34,10 +34,11 @@ TUNING = {
     "exported": "all",
     "compiled_levers": "all",
 }
-STEPS = ["tiny", "policy", "critic", "pinn", "linreg", "mlp", "cnn", "unet"]
+STEPS = ["tiny", "policy", "critic", "pinn", "classifier", "linreg", "text", "mlp", "cnn", "unet"]
 
 BURSTS = {
     "tiny": 12,
+    "sac": 8,
     "mlp": 12,
     "unet": 3,
     "gpt2": 2,
@@ -216,11 +217,11 @@ class Bench:
         return self.compare(name, above, below, lambda a, b: a / b)
 
 
-def export_models() -> None:
+def export_models(names: list[str]) -> None:
     """Writes the archives that the benchmarks' processes then find."""
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
-    subprocess.run([sys.executable, PEERS_SCRIPT, "--export", folder.name], check=True)
+    subprocess.run([sys.executable, PEERS_SCRIPT, "--export", folder.name, *names], check=True)
     os.environ["TORCHLOOP_ARCHIVES"] = folder.name
 
 

@@ -54,6 +54,13 @@ def kaiming(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
+def filled_by_name(model: nn.Module) -> nn.Module:
+    torch.manual_seed(0)
+    for _, weight in sorted(model.named_parameters()):
+        nn.init.uniform_(weight, -0.1, 0.1)
+    return model
+
+
 def unet() -> Workload:
     from diffusers import UNet2DModel
 
@@ -64,10 +71,7 @@ def unet() -> Workload:
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("UpBlock2D", "AttnUpBlock2D"),
     )
-    torch.manual_seed(0)
-    for _, weight in sorted(model.named_parameters()):
-        nn.init.uniform_(weight, -0.1, 0.1)
-    return Workload(model, batch, 1)
+    return Workload(filled_by_name(model), batch, 1)
 
 
 def regression(activation: type[nn.Module], rows: int, widths: list[int], steps: int) -> Workload:
@@ -100,13 +104,53 @@ def gpt2() -> Workload:
     return Workload(model, batch, 1, nn.functional.cross_entropy, 1e-5)
 
 
-def export(folder: str) -> None:
+class CausalBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.qkv, self.mix = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 3 * width),
+            nn.Linear(width, width),
+        )
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = self.qkv(self.norm(x)).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4).unbind()
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class ByteTransformer(nn.Module):
+    """That of examples/text."""
+
+    def __init__(self, width: int = 96) -> None:
+        super().__init__()
+        self.embedding, self.positions = (
+            nn.Embedding(256, width),
+            nn.Parameter(torch.zeros(96, width)),
+        )
+        self.layers = nn.Sequential(
+            CausalBlock(width), CausalBlock(width), nn.LayerNorm(width), nn.Linear(width, 256)
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.layers(self.embedding(tokens) + self.positions).flatten(0, 1)
+
+
+def export(folder: str, names: list[str]) -> None:
     import torchloop
 
-    for name, options in [("unet", {"return_dict": False}), ("gpt2", {})]:
-        work = workload(name)
-        inputs = tuple(work.batch[:-1])
-        torchloop.export(work.model.train(), inputs, f"{folder}/{name}.pt2", kwargs=options)
+    for name in names:
+        work, options = workload(name), {"return_dict": False} if name == "unet" else {}
+        archive = f"{folder}/{name}.pt2"
+        if name == "policy":
+            torchloop.export(work.model, work.batch[0][:1], archive, dynamic_shapes={})
+            torchloop.to_onnx(archive, f"{folder}/{name}.onnx")
+        else:
+            torchloop.export(work.model.train(), tuple(work.batch[:-1]), archive, kwargs=options)
 
 
 def workload(name: str) -> Workload:
@@ -123,6 +167,10 @@ def workload(name: str) -> Workload:
         return regression(nn.ReLU, 256, [23, 256, 256, 1], 20)
     if name == "pinn":
         return replace(regression(nn.Tanh, 1024, [2, 32, 32, 32, 1], 10), physics=True)
+    if name == "text":
+        tokens = torch.randint(256, (16, 97))
+        batch = [tokens[:, :-1].contiguous(), tokens[:, 1:].flatten()]
+        return Workload(filled_by_name(ByteTransformer()), batch, 2, classes)
     if name == "linreg":
         x = torch.rand(1_000_000, 2) * 10 - 5
         y = x @ torch.tensor([[2.0], [-3.0]]) + 10 + 2 * torch.randn(1_000_000, 1)
@@ -279,7 +327,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     answers, sys.stdout = sys.stdout, sys.stderr
     if sys.argv[1:2] == ["--export"]:
-        return export(sys.argv[2])
+        return export(sys.argv[2], sys.argv[3:])
     if len(sys.argv) == 2:
         answer = measure(sys.argv[1])
         if torch.distributed.get_rank() == 0:

@@ -16,6 +16,7 @@ TRANSFORMERS = ["transformer", "cached_transformer"]
 # Inside scan, XLA runs convolutions many times as slowly as it does by call.
 CONVOLUTIONAL = ["cnn", "unet"]
 GPT2 = ["eager", "tuned", "untuned", "torchloop"]
+CONTROL = {"sac": ["plain", "compiled"], "predict": ["plain", "compiled"]}
 GROWTH = [
     "samples",
     "samples_by_hand",
@@ -29,7 +30,9 @@ LEVERS = ["untuned", "fused", "cache", "channels_last", "torchloop"]
 
 
 def runs_on(peer: str, name: str) -> bool:
-    """torch.compile's graphs have no second derivatives."""
+    """torch.compile's graphs have no second derivatives, and the peers would draw other dropout."""
+    if name == "classifier":
+        return False
     return name not in {"jax_scan": CONVOLUTIONAL, REDUCE_OVERHEAD: ["pinn"]}.get(peer, [])
 
 
@@ -49,20 +52,24 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
             name: ["plain", "torchloop", "compiled", "compiled_levers"]
             + [peer for peer in flags.only or [] if runs_on(peer, name)]
             for name in flags.steps or STEPS
-        } | ({} if flags.steps else {"operations": ["once", "tenfold"]})
+        } | ({} if flags.steps else CONTROL | {"operations": ["once", "tenfold"]})
     if flags.exported:
         return {"unet": ["torchloop", "exported"], "gpt2": GPT2}
     if flags.peers:
-        return {
-            name: [
-                "plain",
-                "torchloop",
-                "compiled",
-                "compiled_levers",
-                *(peer for peer in PEERS + JAX if runs_on(peer, name)),
-            ]
-            for name in STEPS
-        } | {"gpt2": GPT2}
+        return (
+            {
+                name: [
+                    "plain",
+                    "torchloop",
+                    "compiled",
+                    "compiled_levers",
+                    *(peer for peer in PEERS + JAX if runs_on(peer, name)),
+                ]
+                for name in STEPS
+            }
+            | CONTROL
+            | {"predict": ["plain", "onnxruntime", "compiled"], "gpt2": GPT2}
+        )
     plan = {
         name: ["plain", "torchloop"] + ["compiled"] * (name in STEPS)
         for name in STEPS + PARTS + DATA
@@ -71,6 +78,7 @@ def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
         plan[name] = ["untuned"] * (name in ("tiny", "mlp")) + plan[name]
     return (
         plan
+        | CONTROL
         | {name: ["once", "tenfold"] for name in GROWTH}
         | {"limit_flops": ["plain", "torchloop"], "limit_memory": ["plain"]}
     )

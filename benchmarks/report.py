@@ -89,15 +89,19 @@ def main() -> None:
     if flags.chart and not flags.peers:
         parser.error("--chart needs --peers")
 
-    if (flags.peers and not flags.only) or flags.exported:
-        export_models()
+    if flags.peers or flags.exported:
+        export_models(["policy"] * flags.peers + ["unet", "gpt2"] * (not flags.only))
     bench = Bench(flags.binary, flags.device, flags.rounds or (6 if flags.peers else 9))
     if flags.device == "cuda" and not bench.server("none").about["cuda"]:
         parser.error("there is no GPU here")
     plan = plan_for(flags)
     if flags.peers and flags.only:
         left_out = set(PEERS + JAX) - set(flags.only)
-        plan = {name: [side for side in plan[name] if side not in left_out] for name in STEPS}
+        plan = {
+            name: [side for side in plan[name] if side not in left_out]
+            for name in plan
+            if name != "gpt2"
+        }
     bench.run(plan)
     print(
         f"{machine(bench)}.\nMedians of {bench.rounds} alternating rounds, with half their 95% interval.\n"
@@ -114,6 +118,7 @@ def main() -> None:
         print_exported_memory(bench)
     elif flags.peers:
         print_ratios_to(bench, {f"{peer} / compiled": (peer, "compiled") for peer in PEERS + JAX})
+        print_cost_of_compiling(bench)
     elif flags.steps is not None:
         print_cost_of_compiling(bench)
     elif flags.large:

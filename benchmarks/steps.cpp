@@ -27,12 +27,14 @@ Trial plain(const std::string& name, const Setting& setting) {
   const auto net = std::make_shared<Net>(work);
   net->to(setting.device);
   const auto optimizer = stock_optimizer(work, net->parameters());
-  const auto last = std::make_shared<Tensor>();
+  const auto last = std::make_shared<Tensor>(),
+             hits = std::make_shared<Tensor>(torch::zeros({}, work.batch.back().options()));
   return {[=](std::int64_t steps) {
             for (std::int64_t step = 0; step < steps; ++step) {
               optimizer->zero_grad();
-              *last = stock_loss(work.classifies, net->forward(work.batch[0], work.batch[1]),
-                                 work.batch.back());
+              const auto output = net->forward(work.batch[0], work.batch[1]);
+              *last = stock_loss(work.classifies, output, work.batch.back());
+              if (work.counts_hits) hits->add_((output.argmax(1) == work.batch.back()).sum());
               last->backward();
               optimizer->step();
             }
@@ -109,13 +111,15 @@ Trial ours(const std::string& name, const Setting& setting, Levers levers) {
                    : work.sgd    ? rt.optimizer<tl::SGD>("opt", net, {.lr = work.lr})
                                  : rt.optimizer<tl::Adam>("opt", net, {.lr = work.lr});
   const auto last = std::make_shared<Tensor>();
-  const auto step = [=, classifies = work.classifies](tl::Step& context, const Tensors& batch) {
+  const auto step = [=, classifies = work.classifies, counts_hits = work.counts_hits](
+                        tl::Step& context, const Tensors& batch) {
     const auto output = net(batch[0], batch[1]);
     const auto loss = !levers.fused ? stock_loss(classifies, output, batch.back())
                       : classifies  ? tl::cross_entropy(output, batch.back())
                                     : tl::mse(output, batch.back());
     context.minimize(opt, loss);
     context.mean("loss", loss);
+    if (counts_hits) context.mean("accuracy", tl::accuracy(output, batch.back()));
     if (levers.compiled) *last = loss.detach();
   };
   if (levers.compiled) return compiled_trial(rt, step, last, work.batch, setting.compared);
@@ -153,21 +157,8 @@ Trial latency(const Setting& setting) {
   const auto net = rt.model("net", *work.model.ptr<Layers>());
   const auto trainer = std::make_shared<tl::Trainer<>>(
       rt, tl::compiled(tl::supervised(net, rt.optimizer<tl::Adam>("opt", net), tl::mse)));
-  const auto times = std::make_shared<std::vector<double>>();
-  const auto timed_step = [=, batch = tl::Batch{work.batch[0], work.batch[1]}] {
-    const auto start = std::chrono::steady_clock::now();
-    trainer->step(batch);
-    times->push_back(
-        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-            .count());
-  };
-  auto trial = repeating(timed_step, [=] { return static_cast<double>(times->size()); });
-  trial.figures = [=]() -> std::map<std::string, double> {
-    std::ranges::sort(*times);
-    return {{"median_us", (*times)[times->size() / 2]},
-            {"rare_us", (*times)[times->size() * 999 / 1000]}};
-  };
-  return trial;
+  return timing_each(
+      [=, batch = tl::Batch{work.batch[0], work.batch[1]}] { trainer->step(batch); });
 }
 
 /// The first step of an unrolled RNN, which is recorded, planned and checked. Each of its rounds
@@ -201,7 +192,9 @@ std::vector<Case> step_cases() {
                                                                              {"policy", 100},
                                                                              {"critic", 20},
                                                                              {"pinn", 10},
+                                                                             {"classifier", 100},
                                                                              {"linreg", 8},
+                                                                             {"text", 2},
                                                                              {"mlp", 4},
                                                                              {"cnn", 2},
                                                                              {"unet", 1}}) {

@@ -52,7 +52,7 @@ def print_comparisons(bench: Bench) -> None:
             ("torchloop", "compiled"),
             ("torchloop", "compiled_levers"),
             ("torchloop", "no_autograd"),
-            *product((REDUCE_OVERHEAD, *JAX), ["compiled"]),
+            *product((REDUCE_OVERHEAD, *JAX, "onnxruntime"), ["compiled"]),
             ("exported", "torchloop"),
             ("tenfold", "once"),
             ("recomputed", "kept"),
@@ -106,11 +106,15 @@ def print_cost_of_compiling(bench: Bench) -> None:
     if "tiny" in bench.turns:
         least = 1000 * bench.alone("overhead", "compiled")["ms"]
         print(f"A compiled step on one weight takes {least:.1f} microseconds, with its update.")
-    if "policy" in bench.turns:
-        found = bench.alone("latency", "compiled")
-        print(
-            f"trainer.step on policy takes {found['median_us']:.0f} microseconds in the median, and {found['rare_us']:.0f} at the 99.9th percentile."
-        )
+    for name, case, call in [
+        ("policy", "latency", "trainer.step"),
+        ("predict", "predict_latency", "A predictor"),
+    ]:
+        if name in bench.turns:
+            found = bench.alone(case, "compiled")
+            print(
+                f"{call} on policy takes {found['median_us']:.3g} microseconds in the median, and {found['rare_us']:.3g} at the 99.9th percentile."
+            )
 
 
 def print_exported_memory(bench: Bench) -> None:

@@ -11,6 +11,7 @@
 #include "examples/fashion_mnist/mlp.hpp"
 #include "examples/linear_regression/plane.hpp"
 #include "examples/simple_cnn/cnn.hpp"
+#include "examples/text/transformer.hpp"
 #include "examples/unet/unet.hpp"
 
 namespace bench {
@@ -29,6 +30,8 @@ struct Workload {
   double lr = 1e-3;
   /// Whether the loss is of Burgers' residual, and not of the model's output.
   bool physics = false;
+  /// Whether the accuracy is kept too.
+  bool counts_hits = false;
 };
 
 /// Lets a Sequential, whose forward is a template, go where a plain module can.
@@ -64,6 +67,14 @@ Workload regression(std::int64_t rows, const std::vector<std::int64_t>& widths) 
   return {nn::AnyModule(Layers(layers)), {x, torch::randn({rows, widths.back()})}};
 }
 
+/// In the order of their names, so that a model in Python can be given the same weights.
+inline void fill_by_name(const nn::Module& model) {
+  const auto named = model.named_parameters().pairs();
+  torch::manual_seed(0);
+  for (const auto& [key, weight] : std::map(named.begin(), named.end()))
+    nn::init::uniform_(weight, -0.1, 0.1);
+}
+
 inline Workload workload(const std::string& name, const Setting& setting) {
   torch::manual_seed(0);
   const auto rows = [&](std::int64_t count) { return setting.small ? 2 : count; };
@@ -79,6 +90,23 @@ inline Workload workload(const std::string& name, const Setting& setting) {
   } else if (name == "pinn") {
     made = regression<nn::Tanh>(rows(1024), {2, 32, 32, 32, 1});
     made.physics = true;
+  } else if (name == "classifier") {
+    nn::Sequential layers;
+    for (const std::int64_t inputs : {64, 128})
+      layers->extend(*nn::Sequential{nn::Linear(inputs, 128),
+                                     nn::LayerNorm(std::vector<std::int64_t>{128}), nn::GELU(),
+                                     nn::Dropout(setting.small ? 0 : 0.1)});
+    layers->push_back(nn::Linear(128, 10));
+    made = {.model = nn::AnyModule(Layers(layers)),
+            .batch = {torch::randn({64, 64}), torch::randint(10, {64})},
+            .classifies = true,
+            .counts_hits = true};
+  } else if (name == "text") {
+    const auto bytes = torch::randint(256, {rows(16), 97});
+    made = {nn::AnyModule(example::ByteTransformer(96)),
+            {bytes.slice(1, 0, -1).contiguous(), bytes.slice(1, 1).flatten()},
+            true};
+    fill_by_name(*made.model.ptr());
   } else if (name == "linreg") {
     const auto [x, y] = example::noisy_plane(rows(1'000'000));
     made = {.model = nn::AnyModule(example::plane_model()), .batch = {x, y}, .lr = 0.01};
@@ -104,12 +132,7 @@ inline Workload workload(const std::string& name, const Setting& setting) {
   } else {
     const auto [images, timesteps, noise] = example::random_denoising(rows(4));
     made = {nn::AnyModule(example::UNet()), {images, timesteps, noise}};
-    // By name, so that diffusers' model can be given the same weights.
-    const auto named = made.model.ptr()->named_parameters().pairs();
-    torch::manual_seed(0);
-    for (const auto& [key, weight] : std::map(named.begin(), named.end())) {
-      nn::init::uniform_(weight, -0.1, 0.1);
-    }
+    fill_by_name(*made.model.ptr());
   }
   for (auto& tensor : made.batch) tensor = tensor.to(setting.device);
   return made;
@@ -134,6 +157,7 @@ struct Net : nn::Module {
     if (physics) return burgers_residual(*module->as<Layers>(), x);
     if (auto* layers = module->as<Layers>()) return layers->forward(x);
     if (auto* linear = module->as<nn::Linear>()) return linear->forward(x);
+    if (auto* text = module->as<example::ByteTransformer>()) return text->forward(x).flatten(0, 1);
     if (auto* exported = module->as<FromPython>()) return exported->forward(x, second);
     return module->as<example::UNet>()->forward(x, second);
   }

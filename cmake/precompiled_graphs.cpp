@@ -11,4 +11,5 @@
 #define TORCHLOOP_INLINE
 
 #include <torchloop/exported.hpp>
+#include <torchloop/predictor.hpp>
 #include <torchloop/train/compiled_step.hpp>

@@ -11,7 +11,7 @@ add_library(example_common STATIC EXCLUDE_FROM_ALL common/job.cpp)
 torchloop_program(example_common example_flags)
 
 foreach(name fashion_mnist linear_regression simple_cnn unet devices finetune text gan online
-             pinn in_situ from_python)
+             sac pinn in_situ from_python)
   add_executable(${name} ${name}/main.cpp)
   torchloop_program(${name} example_common example_idx)
   if(NOT TORCHLOOP_BUILD_EXAMPLES)

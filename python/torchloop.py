@@ -128,7 +128,7 @@ def _random_state_kept() -> Iterator[None]:
 
 
 def _accelerators() -> range:
-    in_use = torch.cuda.is_initialized()  # type: ignore[no-untyped-call,unused-ignore]
+    in_use = torch.cuda.is_initialized()
     return range(torch.cuda.device_count() if in_use else 0)
 
 
@@ -183,7 +183,7 @@ class _Example:
 
     def varying_batch(self) -> torch.export.ShapesCollection:
         """Lets dimension 0 vary. The export would fix a size of 1, so one row becomes two."""
-        shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call,unused-ignore]
+        shapes = torch.export.ShapesCollection()
         for i, leaf in enumerate(self.leaves):
             if isinstance(leaf, Tensor) and leaf.dim() and len(leaf) == self.rows:
                 self.leaves[i] = _resized(leaf, [max(len(leaf), 2)])
@@ -277,7 +277,9 @@ def _identities(container: Any) -> list[int]:
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return a.layout != torch.strided or a.is_meta or (a.dtype == b.dtype and torch.equal(a, b))
+    return a.layout != torch.strided or bool(
+        a.is_meta or (a.dtype == b.dtype and torch.equal(a, b))
+    )
 
 
 @contextlib.contextmanager
@@ -445,7 +447,7 @@ def _observe(
     unique = {id(source): (name, source) for name, source in reversed(sources.items())}.values()
     with contextlib.ExitStack() as hooks:
         for name, source in unique:
-            hooks.enter_context(source.register_hook(keep(name)))  # type: ignore[no-untyped-call,unused-ignore]
+            hooks.enter_context(source.register_hook(keep(name)))
         _seed(0)
         seeds = [y.new_empty(y.shape).uniform_(-scale, scale) for y in roots]
         torch.autograd.grad(roots, [source for _, source in unique], seeds, allow_unused=True)
@@ -593,7 +595,10 @@ class _Check:
         yield [_Call(example, "on the example")]
         # Large gradients show a hook that clips them.
         yield [_Call(example, "on the second call", 1000)]
-        at = lambda sizes: f"at the size {[x for x in self.sizes.shapes(sizes) if x]}"  # noqa: E731
+
+        def at(sizes: dict[Any, int]) -> str:
+            return f"at the size {[x for x in self.sizes.shapes(sizes) if x]}"
+
         yield [_Call(sizes, at(sizes)) for sizes in self.sizes.others()]
         for group in self.sizes.ones():
             sizes, is_batch = example | dict.fromkeys(group, 1), group is self.sizes.of_batch
@@ -605,7 +610,8 @@ class _Check:
         self, not_one: list[Any], draws: Callable[[], Any]
     ) -> tuple[list[_Call], tuple[_Call, str] | None]:
         """The calls that were made, and the first difference."""
-        before, calls = _tensors(self.model), []
+        before = _tensors(self.model)
+        calls: list[_Call] = []
         # Each side runs from the same state. They share its memory, so one runs after the other.
         with draws():
             expected = list(self._model_outcomes(not_one, before))

@@ -24,7 +24,8 @@ TOPICS = {
     "Callbacks that report": "callbacks/progress callbacks/csv_log callbacks/tensorboard_log callbacks/gradient_norm callbacks/profile train/phase_timer",
     "Writing a callback": "train/hooks train/run callbacks/watch",
     "Weight files": "io/weights",
-    "Models from Python": "exported script",
+    "Models from and for Python": "exported script",
+    "Predicting": "predictor runtime/predicted",
     "Devices and precision": "device/devices device/precision device/guard core/handles",
     "Speed": "hooks/cpu_cache hooks/tuned_kernels compiled captured train/compiled_step",
     "Large models": "recompute/recompute",
@@ -110,7 +111,9 @@ def public_scope(text: str) -> str:
 def entries_of(path: Path) -> list[str]:
     found = [
         # A base that adds nothing public to LibTorch's.
-        describe(path, *parts).replace("detail::OwnOptimizer", "torch::optim::Optimizer")
+        describe(path, *parts)
+        .replace("detail::OwnOptimizer", "torch::optim::Optimizer")
+        .replace("detail::LoadedModule", "torch::nn::Module")
         for parts in statements(public_scope(path.read_text()))
         if parts[0] or not PLAIN.search(parts[1])
     ]

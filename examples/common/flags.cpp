@@ -33,7 +33,7 @@ std::optional<int> parse_flags(int argc, char** argv, const std::string& descrip
   app.add_option("--precision", flags.precision, "The type that the model computes in")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
   app.add_flag("--capture", flags.capture, "Record the step as a CUDA graph, and replay it");
-  app.add_flag("--compile,!--no-compile", flags.compile, "Compile the step");
+  app.add_flag("--compile,!--no-compile", flags.compile, "Compile the step, or run it as usual");
   app.add_option("--timeout", flags.timeout, "Seconds that a process waits for the others");
   app.add_option("--json", flags.json, "Write the results to this file");
   auto* out =

@@ -24,7 +24,7 @@ struct Flags {
   std::filesystem::path json{};
   std::filesystem::path out{};
   std::int64_t save_every = 0;
-  bool compile = false;
+  bool compile = true;
 };
 
 /// A flag of one example: a path, a positive number or a switch.

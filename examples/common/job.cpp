@@ -45,8 +45,11 @@ int Job::run(int argc, char** argv, const std::function<void(const tl::Runtime&)
 
 void Job::run_with_flags(const std::function<void(const tl::Runtime&)>& body) {
   if (threads > 0) torch::set_num_threads(threads);
-  tl::cache_cpu_memory();
-  tl::tune_cpu_kernels();
+  // A compiled step needs neither.
+  if (!compile || capture) {
+    tl::cache_cpu_memory();
+    tl::tune_cpu_kernels();
+  }
   const tl::Runtime rt(
       {.device = device,
        .precision = precision == "bf16"   ? tl::Precision::bf16

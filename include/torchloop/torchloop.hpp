@@ -1,6 +1,7 @@
 #pragma once
 
-// All but what is opt-in: captured.hpp, compiled.hpp, distributed.hpp, exported.hpp and script.hpp.
+// All but what is opt-in: captured.hpp, compiled.hpp, distributed.hpp, exported.hpp, predictor.hpp
+// and script.hpp.
 
 #include <torchloop/trainer.hpp>
 // What a trainer does not need:

@@ -16,6 +16,7 @@
 #include <torchloop/device_guard.hpp>
 #include <torchloop/distributed.hpp>
 #include <torchloop/exported.hpp>
+#include <torchloop/predictor.hpp>
 #include <torchloop/script.hpp>
 #include <torchloop/torchloop.hpp>
 #include <torchloop/trainer.hpp>

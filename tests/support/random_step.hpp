@@ -81,9 +81,14 @@ class RandomNet : public nn::Module {
     }
   }
 
+  /// One of the columns for each row.
+  Tensor classes(const Tensor& x) {
+    return torch::arange(x.size(0)).mul(from(1, 5)).remainder(x.size(1));
+  }
+
   Tensor step(const Tensor& x) {
     const auto size = x.size(1);
-    switch (from(0, 31)) {
+    switch (from(0, 47)) {
       case 0:
         return x.tanh();
       case 1:
@@ -147,6 +152,46 @@ class RandomNet : public nn::Module {
       }
       case 27:
         return (x.square() + 0.5).log();
+      case 28:
+        return torch::layer_norm(torch::cat({x, x.cos(), 3 - x}, 1), {3 * size}, weight({3 * size}),
+                                 from(0, 1) > 0 ? weight({3 * size}) : Tensor(), 0.1);
+      case 29:
+        return x.log_softmax(1) - x.unsqueeze(0).softmax(-1)[0];
+      case 30:
+        return torch::elu(x, 0.7) + torch::selu(x) + torch::gelu(x, "tanh");
+      case 31:
+        return torch::softplus(x, 2, 3) + x.abs().log1p() - (-x.abs()).expm1() + x.erf();
+      case 32:
+        return x.gather(1, classes(x).unsqueeze(1)) + x;
+      case 33: {
+        auto targets = classes(x);
+        if (rows > 1) targets[0] = -100;
+        const auto weights = from(0, 1) > 0 ? weight({size}).detach().abs() + 1 : Tensor();
+        const auto loss = torch::cross_entropy_loss(x, targets, weights, from(0, 2));
+        return x + (loss.dim() > 0 ? loss.unsqueeze(1) : loss / rows);
+      }
+      case 34:
+        return x.amax(1, true) - std::get<0>(x.min(1, true)) + x;
+      case 35:
+        return torch::embedding(weight({size, 5}), classes(x), from(-1, 0)) * x.mean(1, true);
+      case 36:
+        return torch::huber_loss(x, x.detach().sin() * 3, at::Reduction::None, 0.8) +
+               torch::smooth_l1_loss(x, x.detach().cos(), at::Reduction::Mean, 0.5);
+      case 37:
+        return torch::binary_cross_entropy_with_logits(x, x.detach().sigmoid().flip(1), {},
+                                                       weight({size}).detach().abs(), from(0, 1)) +
+               torch::binary_cross_entropy(x.nan_to_num().tanh() * 0.4 + 0.5, torch::ones_like(x)) +
+               x;
+      case 38:
+        return x.masked_fill((x > 0.2).logical_and(~(x >= 1)) | (x < -1), 0.5) + torch::hardtanh(x);
+      case 39:
+        return torch::lerp(x, partner(x), from(0, 1) > 0 ? 0.2 : 0.9)
+            .addcmul(x.tanh(), x.sin(), 0.5)
+            .addcdiv(x, x.square() + 1);
+      case 40:
+        return torch::minimum(x, partner(x) - 0.3) + (x.square() + 1).pow(-0.5);
+      case 41:
+        return torch::stack({x, x.to(torch::kDouble).tanh().to(dtype_)}, 1).flatten(1);
       default:
         return linear(x);
     }

@@ -5,6 +5,7 @@ namespace testing {
 
 TEST_CASE("every benchmark runs on an accelerator, and its sides agree", "[device]") {
   auto cases = bench::step_cases();
+  std::ranges::move(bench::control_cases(), std::back_inserter(cases));
   std::ranges::move(bench::part_cases(), std::back_inserter(cases));
   std::ranges::move(bench::large_cases(), std::back_inserter(cases));
   std::map<std::string, double> first_result;

@@ -38,6 +38,13 @@ std::string outline_of(const compiler::Program& program) {
   return c10::Join(" ", stages);
 }
 
+std::int64_t workspace_of(const Traced& traced) {
+  compiler::Program program(traced.trace());
+  compiler::optimize(program);
+  compiler::plan_memory(program);
+  return program.bytes;
+}
+
 TEST_CASE("a trace has no views, and knows what each buffer is") {
   const auto weight = torch::ones({8}), total = torch::zeros({});
   const Traced traced([&](const Tensor& x) {
@@ -72,12 +79,12 @@ TEST_CASE("skip_last_copies reads a number from its source, unless that changes 
 }
 
 TEST_CASE("lower_to_rows replaces the calls that have kernels, and says why the others stay") {
-  const Traced traced([](const Tensor& x) { return torch::silu(x).cumsum(0).to(torch::kDouble); });
+  const Traced traced([](const Tensor& x) { return torch::silu(x).cumsum(0).to(torch::kHalf); });
   compiler::Program program(traced.trace());
   compiler::lower_to_rows(program);
   CHECK(outline_of(program) == "silu silu [cumsum] [_to_copy]");
   CHECK(program.stages[2].reason == "it has no kernel");
-  CHECK(program.stages[3].reason == "its tensors are not all float or all double");
+  CHECK(program.stages[3].reason == "its tensors are not all float, double, bool or int64");
 }
 
 TEST_CASE("remove_unused keeps results, changes and draws") {
@@ -104,13 +111,33 @@ TEST_CASE("fuse_stages joins operations on the same rows, up to a sum over them"
   CHECK(outline_of(program) == "exp+tanh+mean sub [cumsum] mul");
 }
 
+TEST_CASE("images get their channels last, and a ReLU joins its pool unless another reads it") {
+  const bool is_read = GENERATE(false, true);
+  const auto weight = torch::ones({16, 3, 1, 1});
+  const Traced traced(
+      [&](const Tensor& x) {
+        const auto active = torch::conv2d(x, weight).relu();
+        const auto total = torch::max_pool2d(active, 2).sum();
+        return is_read ? total + active.sum() : total;
+      },
+      torch::ones({2, 3, 4, 4}));
+  compiler::Program program(traced.trace());
+  compiler::put_channels_last(program);
+  compiler::fuse_image_calls(program);
+  CHECK(program.trace.views[program.stages[1].call->outputs[0]].strides ==
+        c10::DimVector{256, 1, 64, 16});
+  CHECK(outline_of(program) ==
+        (is_read ? "[clone] [convolution] [relu] [max_pool2d_with_indices] [sum] [sum] [add]"
+                 : "[clone] [convolution] [max_pool2d_with_indices] [sum]"));
+}
+
 TEST_CASE("plan_memory needs no more for a long chain than for a short one") {
   const auto bytes_of = [](int length) {
     const Traced traced([&](Tensor x) {
       for (int i = 0; i < length; ++i) x = (x - x.mean()).tanh();
       return x;
     });
-    return compiler::program_of(traced.trace()).bytes;
+    return workspace_of(traced);
   };
   CHECK(bytes_of(4) >= 2 * 32 * 8 * 4);
   CHECK(bytes_of(40) == bytes_of(4));
@@ -124,7 +151,7 @@ TEST_CASE("an unrolled loop keeps few of its weight's gradients in memory at onc
         return torch::autograd::grad({x.sum()}, {weight})[0];
       },
       torch::ones({16, 200}));
-  CHECK(compiler::program_of(traced.trace()).bytes < 300 * 200 * 200 * 4 / 3);
+  CHECK(workspace_of(traced) < 300 * 200 * 200 * 4 / 3);
 }
 
 TEST_CASE("the places of a Space never overlap, and are used again") {

@@ -1,7 +1,10 @@
 // Compiled steps and their kernels, against what LibTorch computes.
 
+#include <catch2/generators/catch_generators_range.hpp>
+#include <cfenv>
 #include <torchloop/compiled.hpp>
 #include <torchloop/executors/cpu/lane_targets.hpp>
+#include <torchloop/predictor.hpp>
 
 #include "tests/support/random_run.hpp"
 
@@ -104,7 +107,7 @@ auto seeds(std::uint64_t usual_count) {
 }
 
 TEST_CASE("a random compiled step gives LibTorch's gradients and metrics") {
-  for (const auto seed : seeds(120)) check_random_step(seed);
+  for (const auto seed : seeds(150)) check_random_step(seed);
 }
 
 TEST_CASE("a random compiled run gives the ordinary result, or fails where its step has changed") {
@@ -162,11 +165,224 @@ TEST_CASE("the kernels' functions are right to the last bits, and at the edges")
   }
 }
 
+/// While it lives, an invalid operation, a division by zero or an overflow ends the program.
+class Traps {
+ public:
+  Traps() { feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW); }
+  ~Traps() { fedisableexcept(FE_ALL_EXCEPT); }
+  Traps(const Traps&) = delete;
+  Traps& operator=(const Traps&) = delete;
+};
+
+/// What a plan of `function` gives for `inputs`, under traps. It is recorded on `plain` ones, and
+/// may leave nothing to LibTorch but the operators in `left`.
+Tensors by_plan(const std::function<Tensors(const Tensors&)>& function, const Tensors& plain,
+                const Tensors& inputs, const std::string& left = "none") {
+  Tensors found;
+  std::istringstream plan(plans_in([&] {
+    const tl::Predictor predictor(
+        [&](const Tensors& given) {
+          const torch::AutoGradMode with_gradients(true);
+          Tensors unbatched, results;
+          for (const auto& one : given) unbatched.push_back(one[0]);
+          for (const auto& one : function(unbatched)) results.push_back(one.detach().unsqueeze(0));
+          return results;
+        },
+        tl::detail::map_tensors(plain, [](const Tensor& one) { return one.unsqueeze(0); }));
+    predictor(plain);
+    const Traps traps;
+    found = predictor(inputs);
+  }));
+  for (std::string line; std::getline(plan, line);) {
+    if (line.starts_with("  LibTorch"))
+      CHECK_THAT(line, Catch::Matchers::Matches("  LibTorch: aten::(" + left + "),.*"));
+  }
+  return found;
+}
+
+void check_close(const Tensors& found, const Tensors& expected, double tolerance) {
+  REQUIRE(found.size() == expected.size());
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    CAPTURE(i, (found[i].to(torch::kDouble) - expected[i].to(torch::kDouble))
+                   .nan_to_num(0, 0, 0)
+                   .abs()
+                   .max()
+                   .item<double>());
+    CHECK(torch::allclose(found[i], expected[i], tolerance, tolerance, /*equal_nan=*/true));
+  }
+}
+
+TEST_CASE("each kernel gives LibTorch's values and gradients, with NaNs, infinities and traps") {
+  const Vectors vectors(GENERATE(0U, 1U, 2U));
+  const auto dtype = GENERATE(torch::kFloat, torch::kDouble);
+  const auto [rows, columns] = GENERATE(std::pair(1, 37), std::pair(3, 5), std::pair(67, 19));
+  torch::manual_seed(0);
+  const Tensors plain{torch::randn({rows, columns}, dtype) * 3,
+                      torch::randn({rows, columns}, dtype), torch::randint(columns, {rows}),
+                      torch::randn({columns}, dtype)};
+  auto odd = plain;
+  odd[0] = plain[0].clone();
+  odd[0][0][GENERATE(0, 4)] = GENERATE(double{NAN}, double{INFINITY}, -double{INFINITY}, 0., 3e4);
+  const auto function = [](const Tensors& given) {
+    const auto x = given[0].detach().requires_grad_(), weight = given[3].detach().requires_grad_();
+    const auto &other = given[1], &classes = given[2];
+    // LibTorch's own GELU of an infinity depends on the processor.
+    const auto finite = x.clamp(-1e5, 1e5);
+    Tensors results{x.sin(),
+                    x.cos(),
+                    x.log1p(),
+                    x.clamp_max(50).expm1(),
+                    x.erf(),
+                    torch::gelu(finite),
+                    torch::gelu(finite, "tanh"),
+                    torch::elu(finite),
+                    torch::softplus(x),
+                    torch::minimum(x, other),
+                    torch::where(x > other, x, other * 2),
+                    x.softmax(1),
+                    x.log_softmax(1),
+                    x.gather(1, classes.unsqueeze(1)),
+                    torch::layer_norm(finite, weight.sizes(), weight, weight * 2),
+                    torch::cross_entropy_loss(x, classes),
+                    torch::huber_loss(finite, other),
+                    torch::smooth_l1_loss(finite, other),
+                    torch::l1_loss(x, other),
+                    torch::binary_cross_entropy_with_logits(finite, other.sigmoid()),
+                    x.amax(1)};
+    for (const auto& one : Tensors(results)) {
+      for (const auto& slope : torch::autograd::grad({(one * 0.5).sum()}, {x, weight}, {}, true,
+                                                     false, /*allow_unused=*/true)) {
+        if (slope.defined()) results.push_back(slope);
+      }
+    }
+    results.insert(results.end(), {x.argmax(1), x.argmin(1), x <= other, tl::accuracy(x, classes)});
+    return results;
+  };
+  CAPTURE(rows, dtype, odd[0][0]);
+  // The gradient of amax counts its ties as integers.
+  check_close(by_plan(function, plain, odd, "sum|sgn"), function(odd),
+              dtype == torch::kFloat ? 3e-5 : 1e-12);
+}
+
+TEST_CASE("a compiled loss, gather or embedding refuses an index that is out of range") {
+  const auto kind = GENERATE(0, 1, 2);
+  const tl::Predictor predictor(
+      [&](const Tensor& x, const Tensor& index) {
+        return kind == 0   ? torch::nll_loss(x, index, {}, at::Reduction::None)
+               : kind == 1 ? x.gather(1, index.unsqueeze(1))
+                           : torch::embedding(x, index);
+      },
+      {torch::ones({5, 5}), torch::arange(5)});
+  predictor(torch::ones({5, 5}), torch::arange(5));
+  CHECK_THROWS_WITH(predictor(torch::ones({5, 5}), torch::arange(5) + GENERATE(-1, 1)),
+                    ContainsSubstring("out of"));
+}
+
+TEST_CASE("compiled dropout draws LibTorch's masks, and leaves its generator as LibTorch does") {
+  const Vectors vectors(GENERATE(0U, 1U, 2U));
+  const auto x = torch::ones({GENERATE(1, 37, 312, 2501)}, GENERATE(torch::kFloat, torch::kDouble));
+  const auto dropped = [](const Tensor& of) {
+    return torch::dropout(of, 0.3, true) + torch::dropout(of, 0.99, true);
+  };
+  Tensors found, expected;
+  Tensor latest;
+  tl::Trainer trainer(
+      tl::Runtime({.device = "cpu"}),
+      tl::compiled([&](tl::Step&, const tl::Batch& batch) { latest = dropped(batch.input); }));
+  for (auto* results : {&found, &expected}) {
+    torch::manual_seed(1);
+    for (int i = 0; i < 10; ++i) {
+      if (results == &found) trainer.step({x});
+      results->insert(results->end(),
+                      {results == &found ? latest.clone() : dropped(x), torch::rand({1})});
+    }
+  }
+  CHECK(distance(found, expected) < 1e-4);
+}
+
+TEST_CASE("compiled comparisons of large integers are exact") {
+  const auto large = torch::tensor({std::int64_t{1} << 60, std::int64_t{3}}),
+             next = torch::tensor({(std::int64_t{1} << 60) + 1, std::int64_t{3}});
+  const auto function = [](const Tensors& of) {
+    return Tensors{of[0] == of[1], of[0] < of[1], of[0].clamp(0, 9) == of[1], of[1] - of[0],
+                   of[1].clamp_min(0)};
+  };
+  CHECK(std::ranges::equal(by_plan(function, {large, next}, {large, next}, ".*"),
+                           function({large, next}), torch::equal));
+}
+
+TEST_CASE("a random compiled convolutional net gives LibTorch's values, gradients and statistics") {
+  const auto seed = GENERATE(range(0U, 36U));
+  const Vectors vectors(seed % 3);
+  std::mt19937 dice(seed);
+  const auto one_of = [&](const std::vector<std::int64_t>& all) {
+    return all[dice() % all.size()];
+  };
+  torch::manual_seed(seed);
+  const auto channels = one_of({4, 16, 20, 36}), inputs = one_of({1, 3});
+  Tensors given{torch::randn({one_of({1, 3}), inputs, one_of({12, 17}), 15}),
+                torch::randn({channels, inputs, 3, 3}) / 3,
+                torch::randn({channels, channels, 1, 1}) / 4, torch::randn({channels}),
+                torch::randn({channels})};
+  const std::array kinds{dice() % 9, dice() % 9, dice() % 9, dice() % 9};
+  const auto window = one_of({2, 3}), stride = one_of({1, 2}), groups = one_of({1, 4});
+  const auto function = [&](Tensors leaves) {
+    for (auto& leaf : leaves) leaf = leaf.detach().requires_grad_();
+    const auto mean = torch::zeros({channels}), variance = torch::ones({channels});
+    auto x = torch::conv2d(leaves[0], leaves[1], leaves[3], 1, 1), skipped = x;
+    for (const auto kind : kinds) {
+      const auto pooled = [&](const Tensor& of) {
+        return torch::max_pool2d(of, window, stride, 1, 1, /*ceil_mode=*/seed % 2 == 0);
+      };
+      if (kind == 0) x = pooled(x.relu());
+      if (kind == 1) x = pooled(x);
+      if (kind == 2) x = torch::silu(torch::group_norm(x, groups, leaves[4], leaves[3]));
+      if (kind == 3 || kind == 4)
+        x = torch::batch_norm(x, leaves[4], kind == 3 ? leaves[3] : Tensor(), mean.clone().zero_(),
+                              variance.clone(), true, 0.1, 1e-3, false)
+                .relu_();
+      if (kind == 5) x = torch::batch_norm(x, {}, {}, mean, variance, true, 0.3, 1e-3, false);
+      if (kind == 6)
+        x = x.flatten(2).transpose(1, 2).softmax(1).transpose(1, 2).reshape(x.sizes()) + x;
+      if (kind == 7)
+        x = torch::cat(
+            {x.slice(1, 1), torch::upsample_nearest2d(skipped, x.sizes().slice(2)).slice(1, 0, 1)},
+            1);
+      x = torch::conv2d(x, leaves[2]);
+    }
+    const auto loss = x.flatten(1).sin().mean() + x.mean({2, 3}).square().mean();
+    auto results = torch::autograd::grad({loss}, leaves, {}, false, false, /*allow_unused=*/true);
+    std::erase_if(results, [](const Tensor& slope) { return !slope.defined(); });
+    results.insert(results.end(), {loss, mean, variance});
+    return results;
+  };
+  CAPTURE(seed, kinds, channels);
+  for (const bool is_odd : {false, true}) {
+    if (is_odd) given[0][0][0][1][1] = NAN;
+    Tensors found;
+    const auto step = [&](tl::Step&, const tl::Batch& batch) {
+      found =
+          tl::detail::map_tensors(function({batch.input, given[1], given[2], given[3], given[4]}),
+                                  std::mem_fn(&Tensor::detach));
+    };
+    const auto plan = plans_in(
+        [&] { tl::Trainer(tl::Runtime({.device = "cpu"}), tl::compiled(step)).step({given[0]}); });
+    CAPTURE(plan, is_odd);
+    if (channels >= 16 && kinds[0] != 1 && kinds[0] < 5 && std::ranges::count(kinds, 7) == 0)
+      CHECK_THAT(plan, ContainsSubstring("with its activation"));
+    const auto expected = function(given);
+    // Where a NaN goes in a convolution's gradient depends on the layout.
+    if (is_odd) CHECK(found[found.size() - 3].isnan().item<bool>());
+    else check_close(found, expected, 2e-3);
+  }
+}
+
 TEST_CASE("compiled attention gives LibTorch's values and gradients") {
   const Vectors vectors(GENERATE(0U, 1U, 2U));
-  const auto [queries, keys, width, causal] =
-      GENERATE(std::tuple(1, 1, 1, false), std::tuple(70, 131, 8, false),
-               std::tuple(33, 64, 13, false), std::tuple(9, 9, 4, true));
+  const auto [queries, keys, width, causal] = GENERATE(
+      std::tuple(1, 1, 1, false), std::tuple(70, 131, 8, false), std::tuple(33, 64, 13, false),
+      std::tuple(9, 9, 4, true), std::tuple(150, 150, 24, true), std::tuple(45, 100, 33, true),
+      std::tuple(100, 45, 16, true));
   torch::manual_seed(0);
   const auto heads = [&, columns = width](int length) {
     return torch::randn({2, length, 3, columns}).mul(2).transpose(1, 2);

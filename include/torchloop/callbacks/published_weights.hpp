@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -33,7 +34,7 @@ class PublishedWeights : public Callback {
   void publish() const;
 
   /// From any thread: the number of times that weights were published.
-  std::int64_t version() const { return newest()->version; }
+  std::int64_t version() const { return shared_->version; }
 
   /// From any thread: puts the newest weights in a model of that thread's, on any device. Returns
   /// their version.
@@ -78,6 +79,8 @@ class PublishedWeights : public Callback {
   struct Shared {
     std::mutex mutex;
     std::shared_ptr<const Snapshot> newest;
+    /// The newest one's, to be read with no lock.
+    std::atomic<std::int64_t> version;
   };
 
   std::shared_ptr<const Snapshot> newest() const {
@@ -113,6 +116,7 @@ TORCHLOOP_INLINE void PublishedWeights::hand_out(detail::NamedTensors weights) c
       Snapshot{std::move(weights), earlier ? earlier->version + 1 : 1});
   const std::scoped_lock lock(shared_->mutex);
   shared_->newest = std::move(snapshot);
+  shared_->version = shared_->newest->version;
 }
 
 TORCHLOOP_INLINE std::int64_t PublishedWeights::copy_to_module(

@@ -81,9 +81,10 @@ class Compiler {
     entries_.remove_if([](const auto& each) { return each.second.runs_as_usual(); });
   }
 
-  void start_over() {
+  /// Drops the entries whose keys begin with this number.
+  void forget(std::int64_t key_start) {
     check();
-    entries_.clear();
+    entries_.remove_if([&](const auto& each) { return each.first.front() == key_start; });
   }
 
  private:

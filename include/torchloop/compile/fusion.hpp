@@ -11,7 +11,7 @@ class Fusion {
  public:
   /// `piece` is a call or one operation, and follows those that were added before.
   void add(Stage piece) {
-    if (piece.call != nullptr) return insert(stages.size(), std::move(piece), 0);
+    if (piece.call != nullptr) return add_call(std::move(piece));
     const auto& op = piece.ops.front();
     const auto sums = op.kind == RowOp::Kind::sum ? op.in[0].columns * op.in[1].columns : 0;
     bool moves = op.rows * std::max(op.out.columns, op.in[0].columns) <= small;
@@ -21,7 +21,7 @@ class Fusion {
     for (; earliest > 0 && stages.size() - earliest < farthest; --earliest) {
       const auto& stage = stages[earliest - 1];
       const auto order = order_between(stage, piece);
-      if (order == Order::after || (stage.call != nullptr && !moves)) break;
+      if (order == Order::after || (stage.call != nullptr && !moves && !stage.check)) break;
       if (sums_[earliest - 1] + sums > most_sums) {
         moves = false;
         break;
@@ -31,6 +31,8 @@ class Fusion {
         joined = earliest - 1;
       if (order == Order::with_or_after) break;
     }
+    // A number, such as the 1 that a backward pass starts from, would hold up all that needs it.
+    if (moves && op.rows == 1 && joined > earliest) joined.reset();
     if (!joined) return insert(moves ? earliest : stages.size(), std::move(piece), sums);
     stages[*joined].ops.push_back(op);
     sums_[*joined] += sums;
@@ -58,6 +60,18 @@ class Fusion {
       order = Order::with_or_after;
     }
     return order;
+  }
+
+  /// One that draws or checks goes before the fused stages that it does not need, so that they can
+  /// grow past it.
+  void add_call(Stage piece) {
+    auto place = stages.size();
+    const bool moves = piece.check || piece.call->op()->hasTag(at::Tag::nondeterministic_seeded);
+    while (moves && place > 0 && stages.size() - place < farthest &&
+           stages[place - 1].call == nullptr &&
+           order_between(stages[place - 1], piece) == Order::any)
+      --place;
+    insert(place, std::move(piece), 0);
   }
 
   void insert(std::size_t place, Stage piece, std::int64_t sums) {

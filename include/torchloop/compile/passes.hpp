@@ -1,6 +1,8 @@
 #pragma once
 
 #include <torchloop/compile/fusion.hpp>
+#include <torchloop/compile/image_fusion.hpp>
+#include <torchloop/compile/layouts.hpp>
 #include <torchloop/compile/lowering.hpp>
 #include <torchloop/compile/space.hpp>
 
@@ -37,9 +39,10 @@ inline void remove_unused(Program& program) {
   std::vector<Stage> kept;
   for (auto stage = program.stages.rbegin(); stage != program.stages.rend(); ++stage) {
     const auto* op = stage->call != nullptr ? stage->call->op() : nullptr;
-    const bool has_effects = op != nullptr && (op->hasTag(at::Tag::nondeterministic_seeded) ||
-                                               stage->call->outputs.empty() ||
-                                               !op->schema().name().starts_with("aten::"));
+    const bool has_effects =
+        op != nullptr &&
+        (stage->check || op->hasTag(at::Tag::nondeterministic_seeded) ||
+         stage->call->outputs.empty() || !op->schema().name().starts_with("aten::"));
     const auto makes_needed = [&](const auto& use) {
       return use.second.is_written && needed[use.first];
     };
@@ -58,7 +61,9 @@ inline std::vector<Life> lives_in(const Program& program) {
       lives[use.first].first = std::min(lives[use.first].first, i + 1);
       lives[use.first].last = i;
     }
-    for (const auto slot : stage.call != nullptr ? stage.call->outputs : std::vector<Slot>()) {
+    for (const auto slot : stage.call != nullptr && !stage.check && !stage.image
+                               ? stage.call->outputs
+                               : std::vector<Slot>()) {
       if (slot != Trace::no_slot) lives[program.trace.views[slot].buffer].is_from_call = true;
     }
     ++i;
@@ -70,9 +75,12 @@ inline std::vector<Life> lives_in(const Program& program) {
   return lives;
 }
 
-/// Gives a place in one workspace to each buffer that goes from stage to stage, unless LibTorch
-/// allocates it. Those that are not in use together may get the same.
-inline void plan_memory(Program& program) {
+/// Whether an executor can have a call put its results where it is told to.
+using TakesPlaces = std::function<bool(const Stage&)>;
+
+/// Gives a place in one workspace to each buffer that goes from stage to stage. Those that are not
+/// in use together may get the same.
+inline void plan_memory(Program& program, const TakesPlaces& takes_places = {}) {
   constexpr std::int64_t cache_line = 64;
   auto& lives = program.lives = lives_in(program);
   Space space;
@@ -80,7 +88,8 @@ inline void plan_memory(Program& program) {
     for (const auto& [buffer, use] : stage.uses) {
       auto& life = lives[buffer];
       const bool stays_in_tile = !use.crosses_rows && !life.is_needed_after(i);
-      if (life.is_from_call || life.has_values_before(i) || stays_in_tile) continue;
+      if (life.has_values_before(i) || stays_in_tile) continue;
+      if (life.is_from_call && !(takes_places && takes_places(stage))) continue;
       life.place = space.take(
           round_up(static_cast<std::int64_t>(program.buffers[buffer].bytes) + 1, cache_line));
     }
@@ -93,15 +102,14 @@ inline void plan_memory(Program& program) {
   program.bytes = space.size();
 }
 
-/// All passes, in their order. Without `with_kernels`, each call is left to LibTorch.
-inline Program program_of(const Trace& trace, bool with_kernels = true) {
-  Program program(trace);
-  if (with_kernels) skip_last_copies(program);
-  if (with_kernels) lower_to_rows(program);
+/// All passes but `plan_memory`, in their order.
+inline void optimize(Program& program) {
+  skip_last_copies(program);
+  put_channels_last(program);
+  fuse_image_calls(program);
+  lower_to_rows(program);
   remove_unused(program);
   fuse_stages(program);
-  plan_memory(program);
-  return program;
 }
 
 }}}  // namespace torchloop::v1::detail

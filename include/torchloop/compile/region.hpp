@@ -15,6 +15,8 @@ struct Address {
   /// The strides.
   std::int64_t row = 0, column = 0;
   double value = 0;
+  /// Of a buffer's elements. An operation converts them to its own type, with 1 for true.
+  torch::Dtype dtype = at::kFloat;
 };
 
 /// A matrix in a buffer, or one that is all one number. Its operation knows its rows.
@@ -31,10 +33,11 @@ struct Region {
 /// The widest matrix that a tile holds.
 inline constexpr std::int64_t most_columns = 2048;
 
-/// The columns of a buffer that is cut into so many rows, or 0 where it cannot be.
-inline std::int64_t width_of(const Buffer& buffer, torch::Dtype dtype, std::int64_t rows) {
-  const auto row_bytes = rows * static_cast<std::int64_t>(c10::elementSize(dtype)),
-             bytes = static_cast<std::int64_t>(buffer.bytes);
+/// The columns of a region's buffer when that is cut into so many rows, or 0 where it cannot be.
+inline std::int64_t width_of(const Region& region, const std::vector<Buffer>& buffers,
+                             std::int64_t rows) {
+  const auto row_bytes = rows * static_cast<std::int64_t>(c10::elementSize(region.at.dtype)),
+             bytes = static_cast<std::int64_t>(buffers[region.buffer()].bytes);
   return bytes % row_bytes == 0 && bytes / row_bytes <= most_columns ? bytes / row_bytes : 0;
 }
 
@@ -59,9 +62,10 @@ inline std::optional<Region> as_matrix(const View& view, const Dimensions& order
   }
   if (runs.size() > 2 || (runs.size() == 2 && runs[0].first != columns)) return std::nullopt;
   const auto step = runs.empty() ? 0 : runs[0].second;
-  return Region{{static_cast<std::int64_t>(view.buffer), view.offset,
-                 runs.size() == 2 ? runs[1].second : step * columns, columns == 1 ? 0 : step},
-                columns};
+  return Region{
+      {static_cast<std::int64_t>(view.buffer), view.offset,
+       runs.size() == 2 ? runs[1].second : step * columns, columns == 1 ? 0 : step, 0, view.dtype},
+      columns};
 }
 
 /// The dimensions from the last to the first.

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/Storage.h>
+#include <c10/util/strides.h>
 
 #include <cstring>
 #include <string>
@@ -38,6 +39,21 @@ struct Buffer {
 /// A tensor, as a place in a buffer. So a trace needs no operations for views.
 struct View {
   std::int64_t numel() const { return c10::multiply_integers(sizes); }
+  bool operator==(const View&) const = default;
+
+  bool is_contiguous() const { return has_strides(c10::contiguous_strides(sizes)); }
+  /// Only with four dimensions.
+  bool has_channels_last() const {
+    return has_strides(c10::get_channels_last_strides_2d(c10::IntArrayRef(sizes)));
+  }
+
+  /// Those of a dimension with one element do not count.
+  bool has_strides(c10::IntArrayRef wanted) const {
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      if (sizes[i] > 1 && strides[i] != wanted[i]) return false;
+    }
+    return true;
+  }
 
   std::size_t buffer;
   torch::Dtype dtype;

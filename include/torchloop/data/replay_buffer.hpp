@@ -171,9 +171,29 @@ class ReplayBuffer {
 }}  // namespace torchloop::v1
 
 #if TORCHLOOP_DEFINITIONS
+#include <ATen/EmptyTensor.h>
+
+#include <span>
+#include <torchloop/core/thread_mode.hpp>
 #include <torchloop/device/random.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+/// Such rows are copied as bytes, since setting up one of LibTorch's copies takes longer than a few
+/// of them.
+inline bool has_short_rows(const torch::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.is_contiguous() &&
+         tensor.numel() > 0 && !tensor.is_conj() && !tensor.is_neg() && !tensor.is_quantized() &&
+         tensor.nbytes() / static_cast<std::size_t>(tensor.size(0)) <= 4096 &&
+         ThreadMode::recording() == nullptr;
+}
+
+inline void copy_rows(const torch::Tensor& to, std::int64_t place, const torch::Tensor& from,
+                      std::int64_t first, std::int64_t count) {
+  const auto bytes = static_cast<std::int64_t>(to.nbytes()) / to.size(0);
+  std::copy_n(static_cast<const char*>(from.const_data_ptr()) + first * bytes, count * bytes,
+              static_cast<char*>(to.data_ptr()) + place * bytes);
+}
 
 TORCHLOOP_INLINE std::int64_t Ring::check(const Tensors& rows) const {
   require(columns_.empty() || rows.size() == columns_.size(), "ReplayBuffer: it holds ",
@@ -217,8 +237,10 @@ TORCHLOOP_INLINE void Ring::push(const Tensors& rows) {
     const auto place = (pushed_ + first) % capacity,
                length = std::min(count - first, capacity - place);
     for (std::size_t i = 0; i < rows.size(); ++i) {
-      if (rows[i].defined())
-        columns_[i].narrow(0, place, length).copy_(rows[i].narrow(0, first, length));
+      if (!rows[i].defined()) continue;
+      if (has_short_rows(rows[i]) && has_short_rows(columns_[i]))
+        copy_rows(columns_[i], place, rows[i], first, length);
+      else columns_[i].narrow(0, place, length).copy_(rows[i].narrow(0, first, length));
     }
     first += length;
   }
@@ -227,10 +249,25 @@ TORCHLOOP_INLINE void Ring::push(const Tensors& rows) {
 
 TORCHLOOP_INLINE Tensors Ring::gather(const torch::Tensor& indices) const {
   Tensors rows;
+  rows.reserve(columns_.size());
+  const std::span picked(indices.const_data_ptr<std::int64_t>(),
+                         static_cast<std::size_t>(indices.numel()));
+  const bool are_held = std::ranges::all_of(
+      picked, [held = size()](auto index) { return index >= 0 && index < held; });
   for (const auto& column : columns_) {
-    rows.push_back(column.defined()
-                       ? column.narrow(0, 0, size()).index_select(0, indices.to(column.device()))
-                       : column);
+    if (!column.defined() || !are_held || !has_short_rows(column)) {
+      rows.push_back(column.defined()
+                         ? column.narrow(0, 0, size()).index_select(0, indices.to(column.device()))
+                         : column);
+      continue;
+    }
+    c10::DimVector shape(column.sizes());
+    shape[0] = std::ssize(picked);
+    const auto bytes = static_cast<std::int64_t>(column.nbytes()) / column.size(0);
+    const auto* from = static_cast<const char*>(column.const_data_ptr());
+    auto* to = static_cast<char*>(
+        rows.emplace_back(at::detail::empty_cpu(shape, column.scalar_type())).data_ptr());
+    for (const auto index : picked) to = std::copy_n(from + index * bytes, bytes, to);
   }
   return rows;
 }

@@ -50,6 +50,17 @@ class [[nodiscard]] Interception {
     op.callBoxed(stack);
   }
 
+  using InnerHandler = c10::function_ref<bool(const c10::OperatorHandle&, torch::jit::Stack*)>;
+
+  /// Gives `handler` the operations that `call` makes, and those that their kernels make.
+  /// The handler returns false for one that is to go on to the device.
+  static void look_inside(InnerHandler handler, c10::function_ref<void()> call) {
+    const auto back =
+        c10::make_scope_exit([before = std::exchange(inner_, &handler)] { inner_ = before; });
+    const c10::impl::IncludeDispatchKeyGuard included(interception_key);
+    call();
+  }
+
   /// What an inner handler has given to `call_with`, or null.
   static const at::Generator* stand_in() { return stand_in_; }
 
@@ -81,6 +92,7 @@ class [[nodiscard]] Interception {
       if (!index) return op.redispatchBoxed(keys, stack);
       *(stack->end() - std::ssize(op.schema().arguments()) + *index) = *stand_in_;
     }
+    if (inner_ != nullptr) return (*inner_)(op, stack) ? void() : op.redispatchBoxed(keys, stack);
     const c10::impl::ExcludeDispatchKeyGuard unseen(interception_key);
     op.redispatchBoxed(keys, stack);
   }
@@ -88,6 +100,7 @@ class [[nodiscard]] Interception {
   static inline std::atomic<bool> has_new_operators_;
   static inline thread_local Interception* current_ = nullptr;
   static inline thread_local const at::Generator* stand_in_ = nullptr;
+  static inline thread_local const InnerHandler* inner_ = nullptr;
 
   Handler handler_;
   Interception* outer_ = current_;

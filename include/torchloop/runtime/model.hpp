@@ -6,6 +6,7 @@
 #include <torchloop/core/batch_operations.hpp>
 #include <torchloop/core/handles.hpp>
 #include <torchloop/device/precision.hpp>
+#include <torchloop/runtime/predicting.hpp>
 #include <type_traits>
 
 namespace torchloop { inline namespace v1 {
@@ -94,6 +95,7 @@ class Model {
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     const auto scope = detail::autocast_unless_fp32(state_.device, state_.precision);
+    const auto evaluating = detail::Predicting::enter(*module_);
     const auto allowed = state_.allow_one_sample && (detail::has_one_sample(arguments) || ...)
                              ? state_.allow_one_sample()
                              : nullptr;

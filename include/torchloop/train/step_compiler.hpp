@@ -25,7 +25,10 @@ class StepCompiler {
     runtime.give_back_gradients();
     // A group compiles an update only if all its processes say so, and one with a filler agrees.
     bool is_from_plans = state.samples == 0;
-    if (!state.training || state.samples == 0 || !can_compile(runtime, call))
+    const bool evaluates_as_usual =
+        !on_cpu_too_ || !runtime.replica->device.is_cpu() || c10::InferenceMode::is_enabled();
+    if ((!state.training && evaluates_as_usual) || state.samples == 0 ||
+        !can_compile(runtime, call))
       compiler_->run_apart(as_usual);
     else is_from_plans = run_compiled(state, call) || !runtime.replica->device.is_cpu();
     if (!state.training) return;
@@ -38,7 +41,7 @@ class StepCompiler {
  private:
   void start_on(RuntimeState& runtime) {
     compiler_.reset();
-    setting_.reset();
+    for (auto& setting : settings_) setting.reset();
     const auto device = runtime.replica->device;
     std::unique_ptr<Executor> executor;
     if (mode_ != CompileSwitch::off && device.is_cpu() &&
@@ -76,12 +79,14 @@ class StepCompiler {
 
   bool run_compiled(const StepState& state, const StepCall& call) {
     const auto& runtime = *state.runtime;
-    if (!setting_ || !setting_->holds()) {
-      compiler_->start_over();
-      setting_.emplace(runtime);
+    auto& setting = settings_[state.training ? 1 : 0];
+    if (!setting || !setting->holds()) {
+      compiler_->forget(/*key_start=*/state.training ? 1 : 0);
+      setting = std::make_shared<ModelSetting>(runtime);
     }
     latest_ = state;
-    Compiler::Key key{state.samples, runtime.running_step && runtime.running_step->has_slice,
+    Compiler::Key key{state.training ? 1 : 0, state.samples,
+                      runtime.running_step && runtime.running_step->has_slice,
                       reinterpret_cast<std::intptr_t>(&call.type), std::ssize(call.layout)};
     key.append(call.layout.begin(), call.layout.end());
     key.append(
@@ -94,14 +99,14 @@ class StepCompiler {
   TensorFunction as_function(StepState state, StepBody body) {
     state.latest = &latest_;
     state.depends_on_rows = &depends_on_rows_;
-    return [this, state, body = std::move(body),
+    return [setting = settings_[state.training ? 1 : 0], state, body = std::move(body),
             has_gradients = torch::GradMode::is_enabled()](const Tensors& tensors) {
       const auto& replica = *state.runtime->replica;
       const torch::AutoGradMode as_it_was(has_gradients);
       const CurrentDevice current(replica.device);
       const auto scope = autocast_unless_fp32(replica.device, replica.precision);
       auto step = Access::make<Step>(state);
-      setting_->run_in([&] { body(step, tensors); });
+      setting->run_in([&] { body(step, tensors); });
     };
   }
 
@@ -115,7 +120,8 @@ class StepCompiler {
   std::weak_ptr<Replica> replica_;
   /// Null where the step runs as usual on this runtime.
   std::shared_ptr<Compiler> compiler_;
-  std::optional<ModelSetting> setting_;
+  /// In evaluation, and in training.
+  std::array<std::shared_ptr<ModelSetting>, 2> settings_;
   StepState latest_;
   bool depends_on_rows_ = false;
   Warnings warnings_;

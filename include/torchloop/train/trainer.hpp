@@ -178,9 +178,11 @@ TORCHLOOP_INLINE void UntypedTrainer::validate_on(const std::string& name,
 TORCHLOOP_INLINE History UntypedTrainer::evaluate(BatchStream& data,
                                                   const EvaluateOptions& options) const {
   History result;
+  if (!state_->fitting) state_->runtime_state().on_compilers(&Compiler::allow_a_change);
   const auto run = [&] {
     Loop(*state_).evaluate({plain_validation(data)}, options, [&](const Means& means) {
       state_->runtime_state().read_checks();
+      state_->runtime_state().check_steps();
       Access::state(result).list = state_->records_of(means);
     });
   };

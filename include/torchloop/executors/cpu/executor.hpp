@@ -9,7 +9,11 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// gets the plan's result.
 class CpuExecutor final : public Executor {
  public:
-  std::unique_ptr<Executor> another() const override { return std::make_unique<CpuExecutor>(); }
+  explicit CpuExecutor(CpuPlan::Kernels kernels = CpuPlan::Kernels::all) : kernels_(kernels) {}
+
+  std::unique_ptr<Executor> another() const override {
+    return std::make_unique<CpuExecutor>(kernels_);
+  }
   bool captures() const override { return false; }
 
   void run_without_plan(const TensorFunction& function, const Tensors& inputs, bool) override {
@@ -28,7 +32,7 @@ class CpuExecutor final : public Executor {
     if (purpose == Purpose::plan && recording.can_be_repeated()) {
       const MaskedTraps masked;
       if (is_whole(recording, inputs))
-        made.plan = std::make_unique<CpuPlan>(recording.trace, workspace_, /*with_kernels=*/true);
+        made.plan = std::make_unique<CpuPlan>(recording.trace, workspace_, kernels_);
       else recording.host.obstacle = "a part of it goes round LibTorch, as through data_ptr";
     }
     if (only_looks || (purpose != Purpose::run && recording.can_be_repeated()))
@@ -40,7 +44,7 @@ class CpuExecutor final : public Executor {
   /// Whether the recorded calls, made again as they are, give what the function itself gave. A plan
   /// with kernels could not tell, since some results are mostly rounding.
   bool is_whole(const Recording& recording, const Tensors& inputs) const {
-    CpuPlan calls(recording.trace, workspace_, /*with_kernels=*/false);
+    CpuPlan calls(recording.trace, workspace_, CpuPlan::Kernels::none);
     auto expected = recording.changes.present_values(), found = recording.changes.changed();
     for (const auto& [buffer, view] : views_of_results(recording.trace)) {
       expected.push_back(tensor_at(view, recording.trace.buffers[buffer].storage));
@@ -54,6 +58,7 @@ class CpuExecutor final : public Executor {
     return agrees;
   }
 
+  CpuPlan::Kernels kernels_;
   std::shared_ptr<CpuPlan::Workspace> workspace_ = std::make_shared<CpuPlan::Workspace>();
 };
 

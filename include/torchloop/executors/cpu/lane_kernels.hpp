@@ -10,14 +10,14 @@ template <class T>
          address.offset;
 }
 
-/// Reads lanes from scratch memory, or from a matrix whose rows are all the same.
+/// Reads lanes from a tile, or from a matrix whose rows are all the same.
 template <class T>
 class Lanes {
  public:
   [[gnu::always_inline]] Lanes(const Address& address, const Tile& tile)
       : start_(start_of<T>(address, tile, &constant_)),
         column_(address.column),
-        mask_(address.base == Address::scratch ? -1 : 0) {}
+        mask_(address.row != 0 ? -1 : 0) {}
 
   [[gnu::always_inline]] void go_to(std::int64_t column) {
     at_ = start_ + column * column_;
@@ -40,7 +40,12 @@ class Lanes {
 template <class T, Primitive P>
 void map(const Instruction& step, const Tile& tile) {
   Lanes<T> a(step.in[0], tile), b(step.in[1], tile), c(step.in[2], tile);
-  const auto rows = tile.rows, columns = step.columns, stride = step.out.column;
+  const auto stride = step.out.column;
+  auto rows = step.lanes > 0 ? step.lanes : tile.rows, columns = step.columns;
+  // Where all lines are full and follow each other, they are one.
+  const auto is_flat = [&](const Address& in) { return in.column == (in.row != 0 ? stride : 0); };
+  if (rows + width<T> > stride && is_flat(step.in[0]) && is_flat(step.in[1]) && is_flat(step.in[2]))
+    rows += stride * (std::exchange(columns, 1) - 1);
   auto* out = start_of<T>(step.out, tile);
   for (std::int64_t column = 0; column < columns; ++column, out += stride) {
     a.go_to(column);
@@ -51,6 +56,29 @@ void map(const Instruction& step, const Tile& tile) {
       put(out + lane, apply<T, P>(first, inputs_of(P) > 1 ? b[lane] : first,
                                   inputs_of(P) > 2 ? c[lane] : first));
     }
+  }
+}
+
+/// out = scale * the sum or the maximum of each row.
+template <class T, Primitive P>
+void reduce(const Instruction& step, const Tile& tile) {
+  const auto* in = start_of<T>(step.in[0], tile);
+  auto* out = start_of<T>(step.out, tile);
+  const auto columns = step.columns, stride = step.in[0].column;
+  const Vector<T> none = splat<T>(P == Primitive::add ? 0 : -std::numeric_limits<T>::infinity());
+  for (std::int64_t lane = 0; lane < tile.rows; lane += width<T>) {
+    Vector<T> parts[4] = {none, none, none, none};
+    std::int64_t column = 0;
+    for (; column + 4 <= columns; column += 4) {
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i)
+        parts[i] = apply<T, P>(parts[i], get<Vector<T>>(in + (column + i) * stride + lane), none);
+    }
+    for (; column < columns; ++column)
+      parts[0] = apply<T, P>(parts[0], get<Vector<T>>(in + column * stride + lane), none);
+    put(out + lane, apply<T, P>(apply<T, P>(parts[0], parts[1], none),
+                                apply<T, P>(parts[2], parts[3], none), none) *
+                        static_cast<T>(step.scale));
   }
 }
 
@@ -75,29 +103,58 @@ void gather(T* to, std::int64_t line, const T* from, std::int64_t across, std::i
     std::swap(lines, length);
     std::swap(across, along);
   }
-  const auto whole = length / side * side;
-  std::int64_t done = 0;  // the lines that have their first `whole` elements
-  if (along == 1) {
-    for (; done < lines; ++done) {
-      for (std::int64_t j = 0; j < whole; j += side)
-        put(to + done * line + j, get<Vector<T>>(from + done * across + j));
+  // The last vector or square may overlap the one before it.
+  const auto last = length - side;
+  if (last >= 0 && along == 1) {
+    for (std::int64_t i = 0; i < lines; ++i, to += line, from += across) {
+      for (std::int64_t j = 0; j < last; j += side) put(to + j, get<Vector<T>>(from + j));
+      put(to + last, get<Vector<T>>(from + last));
     }
-  } else if (across == 1 && along == lines && lines < side && (lines == 2 || lines == 4)) {
-    for (std::int64_t j = 0; j < whole; j += side) {
-      if (lines == 2) turn<T, 2>(to + j, line, from + j * along, side);
-      else turn<T, 4>(to + j, line, from + j * along, side);
+  } else if (last >= 0 && across == 1 && along == lines && lines < side &&
+             (lines == 2 || lines == 4)) {
+    for (std::int64_t j = 0; j < length; j += side) {
+      const auto at = std::min(j, last);
+      if (lines == 2) turn<T, 2>(to + at, line, from + at * along, side);
+      else turn<T, 4>(to + at, line, from + at * along, side);
     }
-    done = lines;
-  } else if (across == 1) {
-    for (; done + side <= lines; done += side) {
-      for (std::int64_t j = 0; j < whole; j += side)
-        turn<T, side>(to + done * line + j, line, from + done + j * along, along);
+  } else if (last >= 0 && across == 1 && lines >= side) {
+    for (std::int64_t i = 0; i < lines; i += side) {
+      for (std::int64_t j = 0, first = std::min(i, lines - side); j < length; j += side)
+        turn<T, side>(to + first * line + std::min(j, last), line,
+                      from + first + std::min(j, last) * along, along);
+    }
+  } else {
+    for (std::int64_t i = 0; i < lines; ++i) {
+      for (std::int64_t j = 0; j < length; ++j) to[i * line + j] = from[i * across + j * along];
     }
   }
-  for (auto i = whole == length ? done : 0; i < lines; ++i) {
-    for (auto j = i < done ? whole : 0; j < length; ++j)
-      to[i * line + j] = from[i * across + j * along];
+}
+
+/// Copies the tile's rows of a buffer whose elements are `Other`s, and no `T`s, in or out.
+template <class T, class Other, bool Loads>
+void convert(const Address& lanes, const Address& memory, std::int64_t columns, const Tile& tile) {
+  T* line = start_of<T>(lanes, tile);
+  Other* first = start_of<Other>(memory, tile) + tile.first * memory.row;
+  for (std::int64_t column = 0; column < columns;
+       ++column, line += lanes.column, first += memory.column) {
+    for (std::int64_t row = 0, rows = tile.rows, stride = memory.row; row < rows; ++row) {
+      if constexpr (Loads) line[row] = static_cast<T>(first[row * stride]);
+      else first[row * stride] = static_cast<Other>(line[row]);
+    }
   }
+}
+
+/// False where the buffer has `T`s.
+template <class T, bool Loads>
+[[gnu::always_inline]] inline bool converts(const Address& lanes, const Address& memory,
+                                            std::int64_t columns, const Tile& tile) {
+  if (memory.base < 0 || memory.dtype == c10::CppTypeToScalarType<T>::value) return false;
+  if (memory.dtype == at::kBool) convert<T, bool, Loads>(lanes, memory, columns, tile);
+  else if (memory.dtype == at::kLong) convert<T, std::int64_t, Loads>(lanes, memory, columns, tile);
+  else
+    convert<T, std::conditional_t<sizeof(T) == 4, double, float>, Loads>(lanes, memory, columns,
+                                                                         tile);
+  return true;
 }
 
 /// Brings the tile's rows of a buffer into scratch memory.
@@ -105,6 +162,7 @@ template <class T>
 void load(const Instruction& step, const Tile& tile) {
   T constant = 0;
   const auto& from = step.in[0];
+  if (converts<T, true>(step.out, from, step.columns, tile)) return;
   gather(start_of<T>(step.out, tile), step.out.column,
          start_of<T>(from, tile, &constant) + tile.first * from.row, from.column, from.row,
          step.columns, tile.rows);
@@ -113,6 +171,7 @@ void load(const Instruction& step, const Tile& tile) {
 /// Writes the tile's rows to a buffer.
 template <class T>
 void store(const Instruction& step, const Tile& tile) {
+  if (converts<T, false>(step.in[0], step.out, step.columns, tile)) return;
   gather(start_of<T>(step.out, tile) + tile.first * step.out.row, step.out.row,
          start_of<T>(step.in[0], tile), 1, step.in[0].column, tile.rows, step.columns);
 }
@@ -137,29 +196,43 @@ void pack(const Instruction& step, const Tile& tile) {
 template <class T>
 struct Product {
   void run(std::int64_t lines, std::int64_t length) const {
-    std::int64_t line = 0;
-    for (; line + 4 <= lines; line += 4) run_lines<4>(line, length);
-    for (; line < lines; ++line) run_lines<1>(line, length);
+    const auto own = *this;  // which no store can change
+    own.run_all(lines, length);
   }
 
-  template <int Lines>
-  [[gnu::always_inline]] void run_lines(std::int64_t line, std::int64_t length) const {
+  [[gnu::always_inline]] void run_all(std::int64_t lines, std::int64_t length) const {
+    // As many sums as the processor's registers hold.
+    constexpr int most = vector_bytes == 64 ? 4 : 2;
     std::int64_t at = 0;
-    for (; at + width<T> < length; at += 2 * width<T>) run_block<Lines, 2>(line, at);
-    if (at < length) run_block<Lines, 1>(line, at);
+    for (; at + (most - 1) * width<T> < length; at += most * width<T>) run_lines<most>(lines, at);
+    if constexpr (most > 2) {
+      if (at + 2 * width<T> < length) return run_lines<3>(lines, at);
+      if (at + width<T> < length) return run_lines<2>(lines, at);
+    }
+    if (at < length) run_lines<1>(lines, at);
+  }
+
+  template <int Vectors>
+  [[gnu::always_inline]] void run_lines(std::int64_t lines, std::int64_t at) const {
+    std::int64_t line = 0;
+    if constexpr (Vectors == 1) {
+      for (; line + 8 <= lines; line += 8) run_block<8, 1>(line, at);
+    }
+    for (; line + 4 <= lines; line += 4) run_block<4, Vectors>(line, at);
+    for (; line < lines; ++line) run_block<1, Vectors>(line, at);
   }
 
   template <int Lines, int Vectors>
   [[gnu::always_inline]] void run_block(std::int64_t line, std::int64_t at) const {
     Vector<T> sums[Lines * Vectors] = {};
     for (std::int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < Lines * Vectors; ++i) {
         sums[i] += left[(line + i / Vectors) * left_line + k * left_step] *
                    get<Vector<T>>(right + k * right_line + at + i % Vectors * width<T>);
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < Lines * Vectors; ++i) {
       auto* place = out + (line + i / Vectors) * out_line + at + i % Vectors * width<T>;
       put(place, adds ? get<Vector<T>>(place) + sums[i] : sums[i]);
@@ -180,20 +253,72 @@ template <class T, bool ByEngine>
                                 work.out_line, work.adds, work.left, work.right, work.out,
                                 /*is_vnni=*/false);
   } else {
-    const auto own = work;  // which no store can change
-    own.run(lines, length);
+    work.run(lines, length);
   }
 }
 
 /// out = in[0] * in[1], a tile times a matrix of `depth` rows.
 template <class T, bool ByEngine>
 void product(const Instruction& step, const Tile& tile) {
-  T constant = 0;
   const auto &rows = step.in[0], &matrix = step.in[1];
   multiply<T, ByEngine>(
-      {start_of<T>(step.out, tile), start_of<T>(matrix, tile, &constant), start_of<T>(rows, tile),
+      {start_of<T>(step.out, tile), start_of<T>(matrix, tile), start_of<T>(rows, tile),
        step.out.column, matrix.column, matrix.row, rows.column, step.depth, false},
       step.columns, round_up(tile.rows, width<T>));
+}
+
+/// A vector of the sums of each one's elements.
+template <class T>
+[[gnu::always_inline]] inline Vector<T> sums_of(Vector<T> (&vectors)[width<T>]) {
+  constexpr std::make_index_sequence<width<T>> lanes;
+#pragma GCC unroll 4
+  for (int count = width<T> / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < count; ++i)
+      vectors[i] = every_second<0>(vectors[2 * i], vectors[2 * i + 1], lanes) +
+                   every_second<1>(vectors[2 * i], vectors[2 * i + 1], lanes);
+  }
+  return vectors[0];
+}
+
+/// The same for a tile of one row, whose columns are the lanes.
+template <class T>
+void row_product(const Instruction& step, const Tile& tile) {
+  constexpr auto side = width<T>;
+  const T *row = start_of<T>(step.in[0], tile), *matrix = start_of<T>(step.in[1], tile);
+  T* out = start_of<T>(step.out, tile);
+  const auto columns = step.columns, depth = step.depth, down = step.in[1].row,
+             across = step.in[1].column;
+  std::int64_t done = 0;
+  if (down == 1 && depth >= side) {
+    // The last vector of a column overlaps the one before it, and counts only what is new.
+    const auto is_new =
+        get<Vector<T>>(lane_numbers<T>) >= static_cast<T>(round_up(depth, side) - depth);
+    const auto last = get<Vector<T>>(row + depth - side);
+    for (; done < columns; done += side) {
+      Vector<T> sums[side];
+      const T* starts[side];
+#pragma GCC unroll 16
+      for (int i = 0; i < side; ++i) {
+        starts[i] = matrix + std::min(done + i, columns - 1) * across;
+        sums[i] = is_new ? last * get<Vector<T>>(starts[i] + depth - side) : Vector<T>{};
+      }
+      for (std::int64_t k = 0; k + side < depth; k += side) {
+        const auto part = get<Vector<T>>(row + k);
+#pragma GCC unroll 16
+        for (int i = 0; i < side; ++i) sums[i] += part * get<Vector<T>>(starts[i] + k);
+      }
+      put(out + done, sums_of<T>(sums));
+    }
+  } else if (across == 1) {
+    done = columns / side * side;
+    Product<T>{out, row, matrix, 0, 0, 1, down, depth, false}.run(1, done);
+  }
+  for (; done < columns; ++done) {
+    T sum = 0;
+    for (std::int64_t k = 0; k < depth; ++k) sum += row[k] * matrix[k * down + done * across];
+    out[done] = sum;
+  }
 }
 
 /// out += in[0]^T * in[1], a sum over the rows. The second tile lies `by_rows`.

@@ -6,12 +6,17 @@
 #include <torchloop/executors/cpu/lane_kernels.hpp>
 #include <torchloop/executors/cpu/lane_updates.hpp>
 #include <torchloop/executors/cpu/lane_attention.hpp>
+#include <torchloop/executors/cpu/lane_images.hpp>
+#include <torchloop/executors/cpu/lane_draws.hpp>
 // clang-format on
 
 template <class T, std::size_t... P>
 constexpr LaneKernels kernels_of(std::index_sequence<P...>) {
   constexpr bool engine = std::same_as<T, float> && vector_bytes > 16;
   return {{map<T, static_cast<Primitive>(P)>...},
+          reduce<T, Primitive::add>,
+          reduce<T, Primitive::maximum>,
+          row_product<T>,
           load<T>,
           store<T>,
           pack<T>,
@@ -25,8 +30,14 @@ constexpr LaneKernels kernels_of(std::index_sequence<P...>) {
           engine ? outer<T, engine> : nullptr,
           adam<T>,
           sgd<T>,
+          add_to<T>,
+          draw_mask<T>,
           attend,
-          attend_backward};
+          attend_backward,
+          pool,
+          pool_backward,
+          {norm_moments, norm_gradient_sums},
+          {norm_forward, norm_backward}};
 }
 
 /// For float, and for double.

@@ -19,22 +19,35 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-inline constexpr double inverse_factorials[] = {1,
-                                                1,
-                                                1. / 2,
-                                                1. / 6,
-                                                1. / 24,
-                                                1. / 120,
-                                                1. / 720,
-                                                1. / 5040,
-                                                1. / 40320,
-                                                1. / 362880,
-                                                1. / 3628800,
-                                                1. / 39916800,
-                                                1. / 479001600,
-                                                1. / 6227020800};
+inline constexpr auto inverse_factorials = [] {
+  std::array<double, 19> inverses{1};
+  double factorial = 1;
+  for (std::size_t n = 1; n < inverses.size(); ++n)
+    inverses[n] = 1 / (factorial *= static_cast<double>(n));
+  return inverses;
+}();
+
+/// pi / 2 in parts, of which the first three have so few bits that their products with a count of
+/// quarter turns are exact.
+template <class T>
+inline constexpr std::array<T, 4> quarter_turn{0x1.92p+0F, 0x1.fb4p-12F, 0x1.444p-24F,
+                                               0x1.68c234p-39F};
+template <>
+inline constexpr std::array<double, 4> quarter_turn<double>{
+    0x1.921fb544p+0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104};
+
 template <class T>
 inline constexpr T lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+/// Scratch memory that a thread keeps from call to call, aligned for any vector.
+inline float* floats_of_thread(std::int64_t count) {
+  struct alignas(vector_alignment) Line {
+    std::array<float, lane_multiple> floats;
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(lines.size(), static_cast<std::size_t>(count / lane_multiple + 1)));
+  return lines.front().floats.data();
+}
 
 inline float square_root(float value) { return __builtin_sqrtf(value); }
 inline double square_root(double value) { return __builtin_sqrt(value); }

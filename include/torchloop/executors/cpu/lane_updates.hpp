@@ -56,3 +56,13 @@ void sgd(const SgdStep& given, void* weights, const void* gradients, void* veloc
     sgd_at<Vector<T>>(step, weight, gradient, velocity, i);
   for (; i < count; ++i) sgd_at<T>(step, weight, gradient, velocity, i);
 }
+
+template <class T>
+void add_to(void* sums, const void* terms, std::int64_t count) {
+  auto* sum = static_cast<T*>(sums);
+  const auto* term = static_cast<const T*>(terms);
+  std::int64_t i = 0;
+  for (; i + width<T> <= count; i += width<T>)
+    put(sum + i, get<Vector<T>>(sum + i) + get<Vector<T>>(term + i));
+  for (; i < count; ++i) sum[i] += term[i];
+}

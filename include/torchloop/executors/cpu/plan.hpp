@@ -2,7 +2,11 @@
 
 #include <torchloop/compile/executor.hpp>
 #include <torchloop/compile/passes.hpp>
+#include <torchloop/executors/cpu/attention_call.hpp>
 #include <torchloop/executors/cpu/call.hpp>
+#include <torchloop/executors/cpu/dropout_call.hpp>
+#include <torchloop/executors/cpu/image_calls.hpp>
+#include <torchloop/executors/cpu/index_calls.hpp>
 #include <torchloop/executors/cpu/tile_writer.hpp>
 #include <torchloop/executors/cpu/update_calls.hpp>
 #include <variant>
@@ -21,12 +25,27 @@ class CpuPlan final : public Plan {
 
     torch::Tensor memory;
     CpuPlan* user = nullptr;
+    /// The most that a plan has needed, so that taking turns allocates nothing.
+    std::int64_t bytes = vector_alignment;
   };
 
-  /// Without `with_kernels` it repeats the trace's calls as they are.
-  CpuPlan(const Trace& trace, std::shared_ptr<Workspace> workspace, bool with_kernels)
-      : workspace_(std::move(workspace)) {
-    const auto program = program_of(trace, with_kernels);
+  /// What a plan may use besides the trace's own calls.
+  enum class Kernels : std::uint8_t {
+    none,
+    /// Only those that never allocate.
+    own,
+    all
+  };
+
+  CpuPlan(const Trace& trace, std::shared_ptr<Workspace> workspace, Kernels kernels)
+      : workspace_(std::move(workspace)), kernels_(kernels) {
+    Program program(trace);
+    kernels == Kernels::none ? remove_unused(program) : optimize(program);
+    plan_memory(program, [&](const Stage& stage) {
+      return kernels != Kernels::none &&
+             (direct_call(program, stage) ||
+              Call::placing_of({program.trace, *stage.call}) != Call::Placing::none);
+    });
     for (std::size_t i = 0; const auto& buffer : program.buffers) {
       const bool is_kept =
           buffer.kind == Buffer::Kind::external || buffer.kind == Buffer::Kind::constant;
@@ -37,8 +56,8 @@ class CpuPlan final : public Plan {
     for (const auto& [copy, source] : program.aliases) storages_[copy] = storages_[source];
     bases_.resize(storages_.size());
     bytes_ = scratch_ = program.bytes;
-    for (std::size_t i = 0; i < program.stages.size(); ++i) add_step(program, i, with_kernels);
-    explanation += text_of("  memory: ", bytes_, " bytes, and the results of LibTorch's calls\n");
+    for (std::size_t i = 0; i < program.stages.size(); ++i) add_step(program, i);
+    explanation += text_of("  memory: ", bytes_, " bytes\n");
   }
 
   ~CpuPlan() override {
@@ -57,12 +76,14 @@ class CpuPlan final : public Plan {
       if (input.defined()) point_at(*storage++, input);
     }
     for (const auto buffer : elsewhere_) bases_[buffer] = storages_[buffer].data_ptr().get();
-    for (const auto& step : steps_) {
+    for (auto& step : steps_) {
       done = step.position;
       if (const auto* tiles = std::get_if<TileProgram>(&step.work))
         tiles->run(bases_.data(), start_ + scratch_);
       else if (const auto* direct = std::get_if<DirectCall>(&step.work)) (*direct)(bases_.data());
-      else std::get<Call>(step.work).run(storages_, bases_.data(), stack_);
+      else
+        std::get<Call>(step.work).run(storages_, bases_.data(), workspace_->memory.storage(),
+                                      stack_);
       for (const auto buffer : step.freed) point_at_nothing(storages_[buffer]);
     }
   }
@@ -73,14 +94,25 @@ class CpuPlan final : public Plan {
   struct Step {
     std::variant<TileProgram, DirectCall, Call> work;
     std::vector<std::size_t> freed{};
-    /// Of a call, which alone can throw: its number in the trace.
+    /// Of a call or a check, which alone can throw: its number in the trace.
     std::size_t position = 0;
   };
 
-  void add_step(const Program& program, std::size_t number, bool tuned) {
+  /// Empty where the call is left to LibTorch.
+  DirectCall direct_call(const Program& program, const Stage& stage) const {
+    if (kernels_ == Kernels::none) return {};
+    if (stage.check) return check_call(*stage.check);
+    if (stage.image) return image_call(*stage.image);
+    for (const auto kernel_for : {attention_call, embedding_call, dropout_call}) {
+      if (auto call = kernel_for({program.trace, *stage.call})) return call;
+    }
+    return UpdateCall::of(*stage.call, program.trace);
+  }
+
+  void add_step(const Program& program, std::size_t number) {
     const auto& stage = program.stages[number];
     if (stage.call == nullptr) {
-      auto tiles = TileWriter::write(program, number);
+      auto tiles = TileWriter::write(program, number, /*with_engine=*/kernels_ == Kernels::all);
       bytes_ = std::max(bytes_, scratch_ + tiles.parts * tiles.part_bytes);
       explanation += text_of("  fused, on ", tiles.rows, tiles.rows == 1 ? " row:" : " rows:");
       for (const Node* source = nullptr; const auto& op : stage.ops) {
@@ -88,31 +120,41 @@ class CpuPlan final : public Plan {
           explanation += ' ' + source->op()->schema().name();
       }
       steps_.push_back({std::move(tiles)});
-    } else if (auto direct = tuned ? UpdateCall::of(*stage.call, program.trace) : nullptr) {
-      explanation += "  own kernel: " + stage.call->op()->schema().name();
-      steps_.push_back({std::move(direct)});
+    } else if (auto direct = direct_call(program, stage)) {
+      const bool has_activation =
+          stage.image && stage.image->activation != ImageOp::Activation::none;
+      explanation +=
+          text_of(stage.check ? "  check of indices: " : "  own kernel: ",
+                  stage.call->op()->schema().name(), has_activation ? ", with its activation" : "");
+      steps_.push_back({std::move(direct), {}, stage.position});
     } else {
-      Call call(*stage.call, program.trace, storages_, tuned);
-      explanation += text_of("  LibTorch: ", stage.call->op()->schema().name(),
-                             call.is_tuned() ? ", tuned" : "", ", because ", stage.reason);
-      steps_.push_back({std::move(call),
+      explanation +=
+          text_of("  LibTorch: ", stage.call->op()->schema().name(), ", because ", stage.reason);
+      steps_.push_back({Call(program, stage, storages_, /*is_tuned=*/kernels_ != Kernels::none),
                         {},
-                        static_cast<std::size_t>(stage.call - program.trace.graph.nodes.data())});
+                        stage.position});
+      for (const auto slot : stage.call->outputs) {
+        if (slot != Trace::no_slot) from_libtorch_.insert(program.trace.views[slot].buffer);
+      }
     }
     explanation += '\n';
     for (const auto& use : stage.uses) {
-      const auto& life = program.lives[use.first];
-      if (life.is_from_call && !life.is_needed_after(number))
+      if (from_libtorch_.contains(use.first) && !program.lives[use.first].is_needed_after(number))
         steps_.back().freed.push_back(use.first);
     }
   }
 
   void settle_in() {
-    auto& [memory, user] = *workspace_;
+    auto& [memory, user, most] = *workspace_;
     if (user != nullptr) user->rest();
-    if (!memory.defined() || memory.numel() < bytes_) {
+    if (kernels_ != Kernels::none) most = std::max(most, bytes_);
+    const auto bytes = kernels_ != Kernels::none ? most : std::max(bytes_, vector_alignment);
+    if (!memory.defined() || memory.numel() < bytes) {
       memory.reset();
-      memory = at::empty({std::max(bytes_, vector_alignment)}, at::kByte);
+      memory = at::empty({bytes}, at::kByte);
+      // What the lanes past a tile's end hold could be subnormal numbers, which are slow.
+      std::fill(memory.data_ptr<std::uint8_t>() + scratch_,
+                memory.data_ptr<std::uint8_t>() + bytes_, 0);
     }
     start_ = static_cast<char*>(memory.data_ptr());
     for (const auto& [buffer, place] : places_) {
@@ -136,6 +178,9 @@ class CpuPlan final : public Plan {
   std::vector<std::size_t> own_, elsewhere_;
   std::vector<std::pair<std::size_t, std::int64_t>> places_;
   std::shared_ptr<Workspace> workspace_;
+  Kernels kernels_;
+  /// The buffers that LibTorch may have allocated.
+  std::set<std::size_t> from_libtorch_;
   char* start_ = nullptr;
   /// Where the tiles' scratch memory begins in the workspace, and where it ends.
   std::int64_t scratch_ = 0, bytes_ = 0;

@@ -13,10 +13,8 @@ namespace torchloop { inline namespace v1 { namespace detail {
 struct TileProgram {
   void run(void* const* bases, char* scratch) const {
     if (threads)
-      threads->run([&](std::int64_t part) {
-        const MaskedTraps masked;
-        run_part(part, {bases, scratch + part * part_bytes});
-      });
+      threads->run(
+          [&](std::int64_t part) { run_part(part, {bases, scratch + part * part_bytes}); });
     else run_part(0, {bases, scratch});
     const Tile all{.bases = bases, .scratch = scratch, .parts = parts, .part_bytes = part_bytes};
     for (const auto& step : closing) step.kernel(step, all);

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <torchloop/compile/trace.hpp>
+#include <torchloop/executors/cpu/direct_call.hpp>
 #include <torchloop/executors/cpu/lane_targets.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
-
-/// Work on a plan's buffers, given the address of each.
-using DirectCall = std::function<void(void* const* bases)>;
 
 /// Does the calls of LibTorch's fused optimizers on a small model by the lane kernels, since
 /// setting one of those calls up takes longer than its arithmetic.
