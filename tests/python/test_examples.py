@@ -114,7 +114,8 @@ def test_a_bad_idx_file_is_named_in_one_line(tmp_path, idx, name, spoil, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("fashion_mnist", ["--epochs", 4]), ("online", ["--epochs", 3])]
+    ("name", "flags"),
+    [("fashion_mnist", ["--epochs", 4]), ("online", ["--epochs", 3]), ("sac", ["--epochs", 3])],
 )
 def test_an_interrupted_run_ends_with_the_same_weights(tmp_path, idx, name, flags):
     command = [BUILD / "bin" / name, *flags, "--save-every", 70]
@@ -184,6 +185,10 @@ def test_gan_learns(tmp_path):
     assert report["distance_after"] < 0.05 < 1 < report["distance_before"]
 
 
+def test_sac_learns(tmp_path):
+    assert example(tmp_path, "sac")["return"] > -200  # with no torque it is below -1,100
+
+
 def test_online_learns(tmp_path):
     report = example(tmp_path, "online")
     assert report["return_before"] < -40 < -15 < report["return_after"]
@@ -195,6 +200,7 @@ def test_online_learns(tmp_path):
         ("linear_regression", "--epochs 12"),
         ("gan", "--updates 12"),
         ("online", "--updates 12"),
+        ("sac", "--updates 12"),
         ("pinn", "--updates 12 --lbfgs-updates 1"),
         ("simple_cnn", "--updates 2"),
         ("text", f"--updates 2 --data {ROOT / 'LICENSE'}"),
