@@ -8,6 +8,7 @@ project(torchloop VERSION ${version} LANGUAGES CXX
 option(TORCHLOOP_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TORCHLOOP_BUILD_TESTS "Build the tests" OFF)
 option(TORCHLOOP_BUILD_BENCHMARKS "Build the benchmarks" OFF)
+option(TORCHLOOP_BUILD_BINDINGS "Build the libraries for C and Fortran" OFF)
 option(TORCHLOOP_INSTALL "Generate install and CPack rules" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -39,6 +40,17 @@ set_target_properties(torchloop_distributed PROPERTIES EXPORT_NAME distributed)
 target_link_libraries(torchloop_distributed INTERFACE torchloop torchloop::engines)
 
 include(cmake/Precompiled.cmake)
+
+if(TORCHLOOP_BUILD_BINDINGS OR TORCHLOOP_BUILD_TESTS OR TORCHLOOP_BUILD_BENCHMARKS)
+  include(CheckLanguage)
+  check_language(Fortran)
+  if(CMAKE_Fortran_COMPILER)
+    enable_language(Fortran)
+  else()
+    message(WARNING "torchloop: there is no Fortran compiler, so only the library for C is built")
+  endif()
+  add_subdirectory(bindings)
+endif()
 
 if(TORCHLOOP_INSTALL)
   include(cmake/Install.cmake)

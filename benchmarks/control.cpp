@@ -168,16 +168,34 @@ Trial predict_compiled(const Setting& setting, bool timed) {
   return timed ? timing_each(once) : predicting(row, once);
 }
 
+/// What from_fortran.f90 does, in C++. Its result is the prediction for the second row.
+Trial as_from_fortran(bool trains) {
+  const tl::Runtime rt({.device = "cpu"});
+  const auto net = rt.model("net", tl::Exported(archive("tiny.pt2")));
+  const auto x = (torch::arange(64) % 7).view({32, 2}) / 4;
+  const auto predictor = std::make_shared<tl::Predictor>(net, Tensors{x});
+  const auto predict = [=, row = std::span(x.data_ptr<float>() + 2, 2)] {
+    float predicted = 0;
+    (*predictor)(row, std::span(&predicted, 1));
+    return predicted;
+  };
+  const auto result = [predict, x] { return predict(); };
+  if (!trains) return repeating(predict, result);
+  const auto trainer = std::make_shared<tl::Trainer<tl::Batch>>(
+      rt, tl::compiled(tl::supervised(net, rt.optimizer<tl::Adam>("opt", net), tl::mse)));
+  trainer->begin(/*epoch_steps=*/1'000'000, {});
+  return repeating([trainer, batch = tl::Batch{x, x.prod(1, true)}] { trainer->step(batch); },
+                   result);
+}
+
 #ifdef TORCHLOOP_WITH_ONNXRUNTIME
 /// By its C API, with tensors that are made once.
 Trial predict_in_onnx_runtime(const Setting&) {
   static const Ort::Env environment;
-  const char* folder = std::getenv("TORCHLOOP_ARCHIVES");
-  TORCH_CHECK(folder != nullptr, "run ONNX Runtime with scripts/bench --peers");
   Ort::SessionOptions options;
   options.SetIntraOpNumThreads(1);
-  const auto session = std::make_shared<Ort::Session>(
-      environment, (std::string(folder) + "/policy.onnx").c_str(), options);
+  const auto session =
+      std::make_shared<Ort::Session>(environment, archive("policy.onnx").c_str(), options);
   const auto row = std::make_shared<PolicyRow>();
   const auto tensor_on = [](auto& values) {
     const std::array shape{std::int64_t{1}, std::ssize(values)};
@@ -203,9 +221,13 @@ std::vector<Case> control_cases() {
                            [](const Setting& setting) { return predict_compiled(setting, false); }},
                           {"predict_latency", "compiled", 20'000,
                            [](const Setting& setting) { return predict_compiled(setting, true); }}};
+  if (std::getenv("TORCHLOOP_ARCHIVES") == nullptr) return cases;
+  cases.push_back(
+      {"call_step", "cpp", 20'000, [](const Setting&) { return as_from_fortran(true); }});
+  cases.push_back(
+      {"call_predict", "cpp", 20'000, [](const Setting&) { return as_from_fortran(false); }});
 #ifdef TORCHLOOP_WITH_ONNXRUNTIME
-  if (std::getenv("TORCHLOOP_ARCHIVES") != nullptr)
-    cases.push_back({"predict", "onnxruntime", 5000, predict_in_onnx_runtime});
+  cases.push_back({"predict", "onnxruntime", 5000, predict_in_onnx_runtime});
 #endif
   return cases;
 }

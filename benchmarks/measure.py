@@ -123,10 +123,11 @@ class Bench:
 
     def server(self, kind: str) -> Server:
         if kind not in self.servers:
-            python = kind == "python"
-            self.servers[kind] = Server(
-                [sys.executable, PEERS_SCRIPT] if python else [self.binary, "--serve"]
-            )
+            others = {
+                "python": [sys.executable, PEERS_SCRIPT],
+                "fortran": [str(Path(self.binary).with_name("from_fortran"))],
+            }
+            self.servers[kind] = Server(others.get(kind, [self.binary, "--serve"]))
 
         return self.servers[kind]
 
@@ -162,6 +163,8 @@ class Bench:
         kind = (
             "python"
             if side in PYTHON_SIDES
+            else "fortran"
+            if side == "fortran"
             else TUNING.get(side, "none")
             if name in [*STEPS, "gpt2", "limit_flops"]
             else "cache"

@@ -39,6 +39,8 @@ def runs_on(peer: str, name: str) -> bool:
 def plan_for(flags: argparse.Namespace) -> dict[str, list[str]]:
     if flags.ranks:
         return dict.fromkeys(("mlp", "cnn", "unet"), RANKS)
+    if flags.fortran:
+        return {name: ["cpp", "fortran"] for name in ("call_step", "call_predict")}
     if flags.large:
         return {name: ["kept", "recomputed"] for name in TRANSFORMERS} | {
             "holding": ["plain", "background"]

@@ -59,6 +59,7 @@ def main() -> None:
     kind.add_argument(
         "--exported", action="store_true", help="models from Python, against a port and PyTorch"
     )
+    kind.add_argument("--fortran", action="store_true", help="calls from Fortran, against C++")
     kind.add_argument("--levers", action="store_true", help="the steps, adding one lever at a time")
     kind.add_argument(
         "--ranks",
@@ -91,6 +92,8 @@ def main() -> None:
 
     if flags.peers or flags.exported:
         export_models(["policy"] * flags.peers + ["unet", "gpt2"] * (not flags.only))
+    if flags.fortran:
+        export_models(["tiny"])
     bench = Bench(flags.binary, flags.device, flags.rounds or (6 if flags.peers else 9))
     if flags.device == "cuda" and not bench.server("none").about["cuda"]:
         parser.error("there is no GPU here")
@@ -114,7 +117,11 @@ def main() -> None:
         print(f"StreamLoader adds {added} microseconds a sample.")
     if "gpt2" in bench.turns:
         print_tokens_a_second(bench)
-    if flags.exported:
+    if flags.fortran:
+        for name in plan:
+            added = bench.compare(name, "fortran", "cpp", lambda a, b: 1000 * (a - b))
+            print(f"Fortran adds {added} microseconds to {name}.")
+    elif flags.exported:
         print_exported_memory(bench)
     elif flags.peers:
         print_ratios_to(bench, {f"{peer} / compiled": (peer, "compiled") for peer in PEERS + JAX})

@@ -54,6 +54,7 @@ def print_comparisons(bench: Bench) -> None:
             ("torchloop", "no_autograd"),
             *product((REDUCE_OVERHEAD, *JAX, "onnxruntime"), ["compiled"]),
             ("exported", "torchloop"),
+            ("fortran", "cpp"),
             ("tenfold", "once"),
             ("recomputed", "kept"),
             *product(("one_process", "unconnected", "ddp", "zero"), ("two_ranks", "sharded")),

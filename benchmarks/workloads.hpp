@@ -41,13 +41,16 @@ struct Layers : nn::Module {
   nn::Sequential layers;
 };
 
-/// A model that scripts/bench has had Python export.
+/// A file that scripts/bench has had Python write.
+inline std::filesystem::path archive(const std::string& name) {
+  const char* folder = std::getenv("TORCHLOOP_ARCHIVES");
+  TORCH_CHECK(folder != nullptr, "run the exported models with scripts/bench");
+  return std::filesystem::path(folder) / name;
+}
+
 struct FromPython : nn::Module {
   explicit FromPython(const std::string& name) {
-    const char* folder = std::getenv("TORCHLOOP_ARCHIVES");
-    TORCH_CHECK(folder != nullptr, "run the exported models with scripts/bench --exported");
-    model = register_module(
-        "model", std::make_shared<tl::Exported>(std::filesystem::path(folder) / (name + ".pt2")));
+    model = register_module("model", std::make_shared<tl::Exported>(archive(name + ".pt2")));
   }
   /// A language model takes tokens alone, and scores each of them.
   Tensor forward(const Tensor& x, const Tensor& second) {

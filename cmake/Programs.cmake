@@ -16,6 +16,8 @@ target_link_libraries(program_settings INTERFACE torchloop::distributed)
 target_include_directories(program_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(program_settings INTERFACE -Wall -Wextra -Wpedantic -Wconversion -Wshadow
                        $<$<BOOL:${TORCHLOOP_WERROR}>:-Werror>)
+# The library goes into that for C too, and a precompiled header serves only code that is compiled as it was.
+target_compile_options(program_settings INTERFACE -fPIC -fno-semantic-interposition)
 
 # Tests and examples spend their time in the library and in LibTorch. So a build of the tests leaves
 # their own files unoptimized, which halves its time. Benchmarks are never built so.
@@ -32,13 +34,14 @@ target_link_libraries(libtorch_header PRIVATE program_files)
 target_precompile_headers(libtorch_header PRIVATE <torch/torch.h> <nlohmann/json.hpp>)
 
 if(PROJECT_IS_TOP_LEVEL)
-  # A precompiled header serves only code that is compiled as it was, so with no -fPIC.
-  set_target_properties(torchloop_precompiled PROPERTIES POSITION_INDEPENDENT_CODE OFF
-                        CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
+  set_target_properties(torchloop_precompiled PROPERTIES CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
                         CXX_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
   target_link_libraries(torchloop_precompiled PRIVATE program_settings)
   if(NOT optimize_only_library)
     target_precompile_headers(torchloop_precompiled REUSE_FROM libtorch_header)
+  endif()
+  if(TARGET torchloop_c)
+    target_link_libraries(torchloop_c PRIVATE program_settings)
   endif()
 endif()
 

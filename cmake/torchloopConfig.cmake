@@ -2,6 +2,14 @@ if(CMAKE_VERSION VERSION_LESS 3.25)
   message(FATAL_ERROR "torchloop needs CMake 3.25 or later")
 endif()
 
+# torchloop::c and torchloop::fortran, if they were built. A project with no C++ needs nothing else.
+include("${CMAKE_CURRENT_LIST_DIR}/torchloopBindings.cmake" OPTIONAL)
+if(TARGET torchloop::c AND NOT CMAKE_CXX_COMPILER_LOADED)
+  return()
+elseif(NOT CMAKE_CXX_COMPILER_LOADED)
+  message(FATAL_ERROR "torchloop was installed with no C or Fortran library. Build it with -DTORCHLOOP_BUILD_BINDINGS=ON")
+endif()
+
 include(CMakeFindDependencyMacro)
 include("${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/Engines.cmake")

@@ -18,3 +18,10 @@ foreach(name fashion_mnist linear_regression simple_cnn unet devices finetune te
     set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
   endif()
 endforeach()
+
+if(TARGET torchloop::fortran)
+  find_package(MPI QUIET COMPONENTS Fortran)
+  if(MPI_Fortran_HAVE_F08_MODULE)
+    add_subdirectory(fortran)
+  endif()
+endif()

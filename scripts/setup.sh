@@ -155,6 +155,13 @@ set_up() {
   if have ninja; then export CMAKE_GENERATOR=Ninja; fi
 }
 
+# Sets FC, and installs gfortran where the machine has none.
+set_up_fortran() {
+  if [[ -n ${FC:-} ]] || have gfortran; then return; fi
+  FC=$(conda_prefix fortran gfortran)/bin/gfortran || exit
+  export FC
+}
+
 # The number of compiles at once: each takes up to 3 GB.
 jobs() {
   local cores fit
@@ -166,7 +173,7 @@ jobs() {
 # configure PRESET [OPTION...]: starts afresh when the tools or libraries are others than last time.
 configure() {
   local build=$root/build/$1 fresh=() extra
-  local setting="$CMAKE_PREFIX_PATH ${CXX:-} ${TORCHLOOP_CMAKE_FLAGS:-}"
+  local setting="$CMAKE_PREFIX_PATH ${CXX:-} ${FC:-} ${TORCHLOOP_CMAKE_FLAGS:-}"
   read -ra extra <<<"${TORCHLOOP_CMAKE_FLAGS:-}"
   [[ $(cat "$build/setting" 2>/dev/null) == "$setting" ]] || fresh=(--fresh)
   cmake -S "$root" --preset "$@" "${extra[@]}" "${fresh[@]}" --log-level=WARNING >/dev/null

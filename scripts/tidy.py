@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 UNITS = {
     "tests": ["tests/unit/*.cpp", "tests/support/*.cpp", "tests/compat/*.cpp"],
     "programs": ["examples/**/*.cpp", "benchmarks/*.cpp", "tests/driver/*.cpp", "tests/fuzz/*.cpp"],
+    "bindings": ["bindings/**/*.cpp", "tests/bindings/*.cpp"],
 }
 
 
@@ -51,7 +52,16 @@ def write_unit(path: Path, patterns: list[str]) -> Path:
 
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
-    flags = [*flags_in(build), "-Werror"]
+    descriptors = subprocess.check_output(
+        [os.environ.get("FC", "gfortran"), "-print-file-name=include/ISO_Fortran_binding.h"],
+        text=True,
+    ).strip()
+    flags = [
+        *flags_in(build),
+        f"-I{ROOT / 'bindings'}",
+        f'-DTORCHLOOP_FORTRAN_BINDING="{descriptors}"',
+        "-Werror",
+    ]
     units = [
         str(write_unit(build / f"lint_{name}.cpp", patterns)) for name, patterns in UNITS.items()
     ]

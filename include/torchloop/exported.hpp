@@ -25,6 +25,13 @@ struct ExportedOptions {
   bool unchecked = false;
 };
 
+/// What an `Exported` model takes as one of its inputs.
+struct InputType {
+  torch::Dtype dtype;
+  /// A size that varies is -1.
+  std::vector<std::int64_t> shape;
+};
+
 /// A PyTorch model from a `.pt2` archive, as a module. It has Python's submodules, parameters and
 /// buffers, with their names, ties and frozen flags. A copy shares them. It starts in eval mode,
 /// and `Runtime::model` puts it in training mode unless `eval()` was called.
@@ -51,6 +58,8 @@ class Exported : public detail::LoadedModule {
 
   /// The tensors among the arguments of the export. A nested one has its path, as in "batch.mask".
   std::vector<std::string> input_names() const;
+  /// Their types and shapes, in the same order.
+  std::vector<InputType> input_types() const;
   /// The keys of the outputs, or their places in a tuple, as in "logits", "0" or "states.1".
   std::vector<std::string> output_names() const;
 
@@ -284,6 +293,15 @@ TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Exported::forward(
 
 TORCHLOOP_INLINE std::vector<std::string> Exported::input_names() const {
   return detail::program_for(*model_, is_training()).rules.names();
+}
+
+TORCHLOOP_INLINE std::vector<InputType> Exported::input_types() const {
+  std::vector<InputType> types;
+  for (const auto& [dtype, sizes] : detail::program_for(*model_, is_training()).rules.inputs()) {
+    auto& shape = types.emplace_back(InputType{dtype, {}}).shape;
+    for (const auto& size : sizes) shape.push_back(size.formula.empty() ? size.least : -1);
+  }
+  return types;
 }
 
 TORCHLOOP_INLINE std::vector<std::string> Exported::output_names() const {

@@ -1,6 +1,7 @@
 // Models from and for Python, for comparing with it.
 
 #include <csignal>
+#include <torchloop/compiled.hpp>
 #include <torchloop/exported.hpp>
 
 #include "examples/fashion_mnist/mlp.hpp"
@@ -129,6 +130,21 @@ void run_exported(const Arguments& arguments) {
       arguments.path("out"));
 }
 
+/// The 20 updates of tests/bindings/host.c, from C++.
+void train_as_host(const Arguments& arguments) {
+  const tl::Runtime rt({.device = "cpu", .seed = 0});
+  const auto net = rt.model("net", exported_of(arguments));
+  const auto opt = rt.optimizer<tl::AdamW>("opt", net, {.lr = 0.01, .betas = {0.8, 0.99}});
+  opt.schedule(tl::cosine({.updates = 20}));
+  opt.clip_norm(0.25);
+  tl::Trainer trainer(rt, tl::compiled(tl::supervised(net, opt, tl::mse)));
+  for (int update = 0; update < 20; ++update) {
+    trainer.step({((7 * torch::arange(24) + 3 * update) % 17 - 8).view({8, 3}) / 8,
+                  ((5 * torch::arange(16) + update) % 13 - 6).view({8, 2}) / 8});
+  }
+  tl::save_weights(net, arguments.path("out"));
+}
+
 /// Trains a model a little and saves it. `out`/N.pt has inputs of N rows and their output.
 template <class Module, class Inputs>
 void save_trained(const Arguments& arguments, Module module, const Inputs& inputs,
@@ -208,6 +224,7 @@ void try_exported(const Arguments& arguments) {
 Commands exported_commands() {
   return {{"train_exported", train_exported},
           {"run_exported", run_exported},
+          {"train_as_host", train_as_host},
           {"try_exported", try_exported},
           {"save_example_model", save_example_model}};
 }

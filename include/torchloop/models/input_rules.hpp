@@ -11,6 +11,18 @@ namespace torchloop { inline namespace v1 { namespace detail {
 /// The inputs that a model was exported for: their types and shapes, and how their sizes relate.
 class InputRules {
  public:
+  struct Size {
+    std::int64_t least = 0, most = INT64_MAX;
+    /// Sizes with one formula, such as "Symbol('s0')", are equal. A fixed size has none.
+    std::string formula{};
+    /// What it was in the export.
+    Json example{};
+  };
+  struct Input {
+    torch::Dtype dtype;
+    std::vector<Size> sizes{};
+  };
+
   /// `about` is the input's entry in the graph's tensor values, and `ranges` those of all symbols.
   void add_tensor(std::string name, const Json& about, const Json& ranges) {
     names_.push_back(std::move(name));
@@ -48,6 +60,7 @@ class InputRules {
   }
 
   const std::vector<std::string>& names() const { return names_; }
+  const std::vector<Input>& inputs() const { return inputs_; }
 
   void check(const std::vector<torch::Tensor>& given) const {
     if (given.size() != inputs_.size()) {
@@ -68,18 +81,6 @@ class InputRules {
   }
 
  private:
-  struct Size {
-    std::int64_t least = 0, most = INT64_MAX;
-    /// Sizes with one formula, such as "Symbol('s0')", are equal. A fixed size has none.
-    std::string formula{};
-    /// What it was in the export.
-    Json example{};
-  };
-  struct Input {
-    torch::Dtype dtype;
-    std::vector<Size> sizes{};
-  };
-
   static Size size_in(const Json& json, const Json& ranges) {
     if (json.contains("as_int"))
       return {integer_in(json.at("as_int")), integer_in(json.at("as_int"))};

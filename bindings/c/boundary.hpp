@@ -1,0 +1,140 @@
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+
+#include <array>
+#include <atomic>
+#include <cfenv>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <torchloop/torchloop.hpp>
+
+// What stands between a host program and C++: its state, its handles, and no exceptions.
+
+// From the OpenMP that LibTorch has loaded.
+extern "C" int omp_get_max_threads() noexcept __attribute__((weak));
+extern "C" void omp_set_num_threads(int) noexcept __attribute__((weak));
+
+namespace bindings {
+
+namespace tl = torchloop;
+
+template <class... Parts>
+void require(bool holds, const Parts&... parts) {
+  if (!holds) throw tl::Failure(c10::str(parts...));
+}
+
+/// While it lives, floating-point exceptions do not trap. Then the host's traps, flags and number
+/// of threads are as before.
+class HostState {
+ public:
+  HostState() {
+    // A thread's first use of LibTorch sets its number of threads.
+    static thread_local bool has_started = false;
+    // The host's other threads trap too, and cannot be told not to.
+    const bool traps = fegetexcept() != 0;
+    std::feholdexcept(&environment_);
+    const bool starts = !std::exchange(has_started, true);
+    if (starts) at::get_num_threads();
+    if (starts || traps) set_threads(traps ? 1 : threads_);
+  }
+
+  ~HostState() {
+    if (threads() != threads_) set_threads(threads_);
+    std::fesetenv(&environment_);
+  }
+  HostState(const HostState&) = delete;
+  HostState& operator=(const HostState&) = delete;
+
+ private:
+  static int threads() { return omp_get_max_threads != nullptr ? omp_get_max_threads() : 1; }
+  static void set_threads(int count) {
+    if (omp_set_num_threads != nullptr) omp_set_num_threads(count);
+  }
+
+  std::fenv_t environment_{};
+  int threads_ = threads();
+};
+
+inline thread_local std::string last_error;
+
+/// Returns the status of a call.
+template <class Work>
+int guarded(const Work& work) noexcept try {
+  const HostState host;
+  try {
+    work();
+    return 0;
+  } catch (const c10::Error& error) {
+    last_error = error.msg();
+  } catch (const std::exception& error) {
+    last_error = error.what();
+  }
+  return 1;
+} catch (...) {
+  last_error = "an unknown error";
+  return 1;
+}
+
+/// The objects of one type that the host has. A handle is a number that is never used twice, so one
+/// that was destroyed is known. Using one takes no lock.
+template <class Object, class Handle>
+class Handles {
+ public:
+  static Handle add(std::unique_ptr<Object> object) {
+    const std::scoped_lock lock(mutex_);
+    const auto free =
+        std::ranges::find(slots_, 0U, [](const Slot& slot) { return slot.number.load(); });
+    require(free != slots_.end(), "there are already ", most, ' ', Object::name, "s; destroy some");
+    free->object = object.release();
+    free->number = ++made_ * most + static_cast<std::uintptr_t>(free - slots_.begin());
+    return reinterpret_cast<Handle>(free->number.load());  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  template <class Work>
+  static int use(Handle handle, const Work& work) noexcept {
+    return guarded([&] {
+      auto& slot = take(handle);
+      const auto done =
+          c10::make_scope_exit([&] { slot.is_busy.store(false, std::memory_order_release); });
+      work(*slot.object);
+    });
+  }
+
+  static int destroy(Handle handle) noexcept {
+    return guarded([&] {
+      auto& slot = take(handle);
+      const std::unique_ptr<Object> object(std::exchange(slot.object, nullptr));
+      slot.is_busy = false;
+      slot.number = 0;
+    });
+  }
+
+ private:
+  static constexpr std::uintptr_t most = 4096;
+
+  /// A cache line each, since each may be another thread's.
+  struct alignas(64) Slot {
+    std::atomic<std::uintptr_t> number;
+    std::atomic<bool> is_busy;
+    Object* object;
+  };
+
+  static Slot& take(Handle handle) {
+    const auto number = reinterpret_cast<std::uintptr_t>(handle);
+    auto& slot = slots_[number % most];
+    require(number != 0 && slot.number == number, "this ", Object::name,
+            " was never created, or has been destroyed");
+    require(!slot.is_busy.exchange(true, std::memory_order_acquire),
+            "another thread is using this ", Object::name, ". Give each thread its own");
+    return slot;
+  }
+
+  static inline std::array<Slot, most> slots_;
+  static inline std::mutex mutex_;
+  static inline std::uintptr_t made_ = 0;
+};
+
+}  // namespace bindings
