@@ -216,7 +216,7 @@ def loop(compute: Callable[[], Tensor], optimizer: Any, backward: Callable[[Tens
 def lightning_loop(work: Workload, device: str, mark: Callable[[int], None]) -> Run:
     import lightning
 
-    class Module(lightning.LightningModule):  # type: ignore[misc]
+    class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
             self.model = work.model

@@ -57,6 +57,12 @@ class Section {
     return found != nullptr;
   }
 
+  /// Null turns it off.
+  void get(const std::string& name, std::optional<double>& value) {
+    const auto* found = find(name);
+    if (found != nullptr && !found->is_null()) value = converted<double>(name, *found);
+  }
+
   /// The first of `choices` is the default.
   std::string choice(const std::string& name, const std::vector<std::string>& choices) {
     auto chosen = choices.front();
@@ -70,9 +76,9 @@ class Section {
   /// Has `read` take an inner object, which may be absent. A string stands for its "type".
   void section(const std::string& name, const std::function<void(Section&)>& read) {
     const auto* found = find(name);
-    Section inner(found == nullptr     ? Json::object()
-                  : found->is_string() ? Json{{"type", *found}}
-                                       : *found,
+    Section inner(found == nullptr || found->is_null() ? Json::object()
+                  : found->is_string()                 ? Json{{"type", *found}}
+                                                       : *found,
                   path_ + name + '.');
     read(inner);
     inner.require_all_known();
@@ -100,7 +106,7 @@ class Section {
   const Json* find(const std::string& name) {
     known_.push_back(name);
     const auto found = json_.find(name);
-    return found == json_.end() || found->is_null() ? nullptr : &*found;
+    return found == json_.end() ? nullptr : &*found;
   }
 
   template <class T>
@@ -164,8 +170,8 @@ struct Settings {
                                "binary_cross_entropy_with_logits", "model"});
     all.section("optimizer", [&](Section& own) { read_optimizer(own); });
     all.section("schedule", [&](Section& own) { read_schedule(own); });
-    if (double limit = 0; all.get("clip_norm", limit)) clip_norm = limit;
-    if (double limit = 0; all.get("clip_value", limit)) clip_value = limit;
+    all.get("clip_norm", clip_norm);
+    all.get("clip_value", clip_value);
     all.section("replay", [&](Section& own) {
       own.get("capacity", replay_capacity);
       own.get("batch_size", replay_batch_size);

@@ -186,6 +186,8 @@ TEST_CASE("settings load as people save them, or the mistake is named") {
              ContainsSubstring(R"(did you mean "optimizer.lr")"));
   CHECK_THAT(refusal_of(R"({"optimizer": {"lr": "0.1"}})"), ContainsSubstring("must be a number"));
   CHECK_THAT(refusal_of(R"({"optimizer": {"lr": -1}})"), ContainsSubstring("lr"));
+  CHECK_THAT(refusal_of(R"({"optimizer": {"lr": null}})"), ContainsSubstring("must be a number"));
+  CHECK(refusal_of(R"({"clip_norm": null, "schedule": null})").empty());
   CHECK_THAT(refusal_of(R"({"loss": "MSE"})"), ContainsSubstring(R"(did you mean "mse")"));
   CHECK_THAT(refusal_of(R"({"seed": 1, "seed": 2})"), ContainsSubstring("twice"));
   CHECK_THAT(refusal_of(R"({"seed": 1.5})"), ContainsSubstring("whole number"));
