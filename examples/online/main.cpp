@@ -72,7 +72,7 @@ int main(int argc, char** argv) {
       replay.push_one({state, torch::full({1}, action), torch::full({1}, reward), puck.observe()});
       trainer.step(replay.sample(job.batch_size));
     }
-    job.finish(trainer.end(), net, {puck.observe()});
+    job.finish(trainer.end(), net, {puck.observe().unsqueeze(0)});
 
     const double after = mean_return(rt, net);
     job.results.update({{"return_before", before}, {"return_after", after}});
