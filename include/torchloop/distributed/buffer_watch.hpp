@@ -7,12 +7,16 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
-/// Keeps the models' buffers equal to rank 0's, and sends only those that some process has changed.
+/// Keeps the models' buffers equal to those of the first process that had samples, and sends only
+/// those that some process has changed.
 class BufferWatch {
  public:
   /// What the processes must sum up for `send`. Its length is the same on all.
-  void append_flags(const Tensors& buffers, std::vector<double>& numbers) {
+  void append_flags(const Tensors& buffers, bool has_samples, const Collectives& collectives,
+                    std::vector<double>& numbers) {
+    has_samples_ = has_samples;
     numbers.push_back(layout_of(buffers));
+    numbers.push_back(collectives.rank() == 0 && !has_samples ? 1 : 0);
     const auto flags = numbers.size();
     numbers.resize(flags + known_.size(), 1);
     if (buffers.size() != known_.size()) return;
@@ -38,13 +42,14 @@ class BufferWatch {
 
   void send(const Tensors& buffers, std::span<const double> sums, const Collectives& collectives) {
     const bool is_first = buffers.size() != known_.size();
-    const auto is_sent = [&](std::size_t i) { return is_first || sums[1 + i] > 0; };
+    const auto is_sent = [&](std::size_t i) { return is_first || sums[2 + i] > 0; };
     known_.resize(buffers.size());
     Tensors changed;
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       if (is_sent(i)) changed.push_back(buffers[i]);
     }
-    collectives.broadcast(changed);
+    collectives.broadcast(changed,
+                          sums[1] > 0 && !changed.empty() ? first_with_samples(collectives) : 0);
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       if (!is_sent(i)) continue;
       auto& known = known_[i];
@@ -67,6 +72,13 @@ class BufferWatch {
     torch::Tensor sum{};
     std::int64_t sendings = 0;
   };
+
+  /// Rank 0 where none had any.
+  std::int64_t first_with_samples(const Collectives& collectives) const {
+    const auto from_end = has_samples_ ? collectives.size() - collectives.rank() : 0;
+    const auto most = static_cast<std::int64_t>(collectives.largest(static_cast<double>(from_end)));
+    return (collectives.size() - most) % collectives.size();
+  }
 
   /// A number that is the same on processes whose buffers can be sent to each other. It has 36
   /// bits, so that a sum of many in double is exact.
@@ -97,6 +109,7 @@ class BufferWatch {
   }
 
   std::vector<Known> known_;
+  bool has_samples_ = true;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -58,7 +58,11 @@ class GroupUpdate {
       updater->sum.start_update(sums_);
     }
     buffers_start_ = sums_.size();
-    replica.alignment.buffer_watch.append_flags(buffers_, sums_);
+    // An expected optimizer's first number is this process's weight.
+    bool has_samples = false;
+    for (std::size_t i = 0; i < all_.size(); ++i)
+      has_samples = has_samples || sums_[starts_[i] > 0 ? starts_[i] : i] > 0;
+    replica.alignment.buffer_watch.append_flags(buffers_, has_samples, replica.collectives, sums_);
     sums_ = replica.collectives.all_reduce(std::move(sums_));
     if (!BufferWatch::have_one_layout(buffers_, from(buffers_start_), replica.collectives.size()))
       replica.require_same();
