@@ -37,6 +37,19 @@ TEST_CASE("a predictor evaluates, follows the weights, and leaves the modes alon
   }
 }
 
+TEST_CASE("a predictor follows a layer that is replaced") {
+  struct Headed : nn::Module {
+    Tensor forward(const Tensor& x) { return head(x); }
+    nn::Linear head = register_module("head", nn::Linear(3, 2));
+  } net;
+  const auto x = torch::randn({5, 3});
+  const tl::Predictor predictor(net, {x});
+  for (int round = 0; round < 3; ++round) {
+    for (int call = 0; call < 3; ++call) CHECK(distance({predictor(x)}, {net.forward(x)}) < 1e-6);
+    net.head = net.replace_module("head", nn::Linear(3, 2));
+  }
+}
+
 TEST_CASE("a random net's predictor gives LibTorch's outputs for a few rows") {
   const auto seed = GENERATE(range(0U, 60U));
   RandomNet net(seed, seed % 2 == 0 ? torch::kFloat : torch::kDouble, /*most_rows=*/1 + seed % 4);

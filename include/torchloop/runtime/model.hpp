@@ -95,7 +95,7 @@ class Model {
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     const auto scope = detail::autocast_unless_fp32(state_.device, state_.precision);
-    const auto evaluating = detail::Predicting::enter(*module_);
+    const auto evaluating = detail::Predicting::enter(module_);
     const auto allowed = state_.allow_one_sample && (detail::has_one_sample(arguments) || ...)
                              ? state_.allow_one_sample()
                              : nullptr;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/nn/cloneable.h>
+
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -8,6 +10,22 @@
 #include <vector>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+struct Children;
+}}}  // namespace torchloop::v1::detail
+
+/// A module's own ways to list its children allocate, which a predictor's call must not. This
+/// template is its friend.
+template <>
+class torch::nn::Cloneable<torchloop::detail::Children> {
+ public:
+  static const auto& of(const Module& module) { return module.children_; }
+};
+
+namespace torchloop { inline namespace v1 { namespace detail {
+
+inline const auto& children_of(const torch::nn::Module& module) {
+  return torch::nn::Cloneable<Children>::of(module);
+}
 
 /// While it lives, each `Model` that this thread calls is in eval mode for that call.
 class [[nodiscard]] Predicting {
@@ -38,13 +56,18 @@ class [[nodiscard]] Predicting {
   Predicting& operator=(const Predicting&) = delete;
 
   /// Nothing outside such a scope.
-  static std::unique_ptr<Call> enter(torch::nn::Module& module) {
+  template <class Module>
+  static std::unique_ptr<Call> enter(const std::shared_ptr<Module>& module) {
     if (current_ == nullptr) return nullptr;
-    for (const auto& weight : weights_of(module)) current_->weights.push_back(weight.second);
-    return std::make_unique<Call>(module);
+    for (const auto& weight : weights_of(*module)) current_->weights.push_back(weight.second);
+    current_->modules.push_back(module);
+    for (auto& inner : module->modules(/*include_self=*/false))
+      current_->modules.push_back(std::move(inner));
+    return std::make_unique<Call>(*module);
   }
 
-  /// Those of the modules that were entered.
+  /// The modules that were entered, with all that they hold.
+  std::vector<std::shared_ptr<torch::nn::Module>> modules;
   Tensors weights;
 
  private:

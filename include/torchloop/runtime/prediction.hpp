@@ -218,16 +218,21 @@ class Prediction {
     const CurrentDevice current(device);
     const AutocastScope precision(device.type(), subject_.precision);
     Predicting scope;
-    const auto evaluating = subject_.module ? Predicting::enter(*subject_.module) : nullptr;
+    const auto evaluating = subject_.module ? Predicting::enter(subject_.module) : nullptr;
     auto results = subject_.function(batch);
     for (auto& result : results) {
       if (subject_.precision != Precision::fp32) result = at_least_float(result);
       result = result.resolve_conj().resolve_neg().contiguous();
     }
     if (auto* mode = ThreadMode::recording()) {
-      // A plan follows a weight's values, but not a weight that has been given other memory.
+      // A plan follows a weight's values, but not a layer or a weight's memory that was replaced.
       mode->work.assumptions.push_back(
-          unchanged([weights = std::move(scope.weights)](const auto& one) {
+          unchanged([modules = std::move(scope.modules),
+                     weights = std::move(scope.weights)](const auto& one) {
+            for (const auto& module : modules) {
+              for (const auto& child : children_of(*module))
+                one(reinterpret_cast<std::intptr_t>(child.value().get()));
+            }
             for (const auto& weight : weights)
               one(weight.has_storage()
                       ? reinterpret_cast<std::intptr_t>(weight.storage().unsafeGetStorageImpl()) +
