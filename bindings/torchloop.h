@@ -71,7 +71,7 @@ int tl_trainer_save(tl_trainer trainer);
 /* A .pt2 for predictors, Python and ONNX; or a .pt or .safetensors with the weights alone. */
 int tl_trainer_write_model(tl_trainer trainer, const char* path);
 
-/* Of the settings it takes the device and the precision. */
+/* Of the settings it takes the device, the precision, the weights and "loss": "model". */
 int tl_predictor_create(tl_predictor* made, const char* model, const char* settings);
 int tl_predictor_destroy(tl_predictor predictor);
 /* Fills the arrays y with the model's first so many outputs. */

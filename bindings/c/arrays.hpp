@@ -13,6 +13,17 @@ namespace bindings {
 
 using Tensors = std::vector<torch::Tensor>;
 
+/// A large tensor's sum may overflow, and then it is not sure.
+inline bool is_surely_finite(const torch::Tensor& tensor) {
+  if (!tensor.is_floating_point()) return true;
+  if (!tensor.is_cpu() || !tensor.is_contiguous() || tensor.scalar_type() != at::kFloat ||
+      tensor.numel() > 4096)
+    return std::isfinite(tensor.sum().item<double>());
+  return std::ranges::all_of(
+      std::span(tensor.const_data_ptr<float>(), tensor.nbytes() / sizeof(float)),
+      [](float value) { return std::isfinite(value); });
+}
+
 /// A host's array, with its dimensions in PyTorch's order. `role` and `number` name it in messages.
 class Array {
  public:

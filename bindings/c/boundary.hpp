@@ -67,6 +67,8 @@ int guarded(const Work& work) noexcept try {
   try {
     work();
     return 0;
+  } catch (const c10::IndexError& error) {
+    last_error = error.msg() + ". An index that the model looks up counts from 0";
   } catch (const c10::Error& error) {
     last_error = error.msg();
   } catch (const std::exception& error) {

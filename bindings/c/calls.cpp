@@ -123,7 +123,7 @@ int tl_predictor_create(tl_predictor* made, const char* model, const char* setti
     const bindings::Settings read(settings);
     const torchloop::Runtime rt(
         {.device = read.device, .precision = read.precision, .group = torchloop::alone()});
-    *made = Predictors::add(std::make_unique<Network>(rt, model, read.loss == "model"));
+    *made = Predictors::add(std::make_unique<Network>(rt, model, read));
   });
 }
 

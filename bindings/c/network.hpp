@@ -13,16 +13,16 @@ class Network {
  public:
   static constexpr auto name = "predictor";
 
-  /// With `has_own_loss`, the model's first output is left out of predictions.
-  Network(const tl::Runtime& rt, const char* path, bool has_own_loss)
+  Network(const tl::Runtime& rt, const char* path, const Settings& settings)
       : model(rt.model("net", loaded(path))),
         inputs(model->input_types()),
         device(rt.device()),
-        has_own_loss_(has_own_loss) {
+        has_own_loss(settings.loss == "model") {
     for (std::size_t i = 0; i < inputs.size(); ++i)
       require(!inputs[i].shape.empty(), "the input \"", model->input_names()[i], "\" of ", path,
               " has no dimension of rows");
     require(!inputs.empty(), path, " has no input");
+    if (!settings.weights.empty()) tl::load_weights(model, settings.weights);
   }
 
   /// Checks the first arrays against the model's inputs, and returns their number of rows.
@@ -56,7 +56,7 @@ class Network {
     auto generator = at::globalContext().defaultGenerator(device);
     const auto back =
         c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
-    const auto outputs = [net = model, first = has_own_loss_ ? 1 : 0](const Tensors& batch) {
+    const auto outputs = [net = model, first = has_own_loss ? 1 : 0](const Tensors& batch) {
       const auto all = net(batch);
       return Tensors(all.begin() + first, all.end());
     };
@@ -139,6 +139,8 @@ class Network {
   tl::Model<tl::Exported> model;
   std::vector<tl::InputType> inputs;
   torch::Device device;
+  /// Then the model's first output is left out of predictions.
+  bool has_own_loss;
 
  private:
   /// Where sizes other than the rows vary, each set of them has a predictor.
@@ -155,7 +157,6 @@ class Network {
     array.require_rows(type.shape, rows);
   }
 
-  bool has_own_loss_;
   std::deque<tl::Predictor> predictors_;
 };
 

@@ -163,6 +163,7 @@ struct Settings {
     precision = type == "bf16"   ? tl::Precision::bf16
                 : type == "fp16" ? tl::Precision::fp16
                                  : tl::Precision::fp32;
+    all.get("weights", weights);
     all.get("seed", seed);
     all.get("deterministic", deterministic);
     all.get("timeout", timeout);
@@ -195,7 +196,7 @@ struct Settings {
     all.require_all_known();
   }
 
-  std::string device = "auto", loss, directory, csv, tensorboard;
+  std::string device = "auto", weights, loss, directory, csv, tensorboard;
   tl::Precision precision;
   std::uint64_t seed = 0;
   bool deterministic = false, progress = false;

@@ -10,6 +10,7 @@ namespace bindings {
 struct KeptArray {
   void save(tl::State& state) const {
     const Array array(given, "kept array", 0);
+    state.set("ranks", ranks);
     state.set("values", array.read(array.dtype, device).clone());
     array.release(device);
   }
@@ -17,6 +18,9 @@ struct KeptArray {
   void load(const tl::State& state) const {
     const Array array(given, "kept array", 0);
     const auto values = state.get("values");
+    require(state.get<std::int64_t>("ranks") == ranks, "the checkpoint has \"", name, "\" for ",
+            state.get<std::int64_t>("ranks"), " ranks, and this run has ", ranks,
+            ". Resume with as many, or start anew from the setting \"weights\"");
     const auto in_own_order = [&](std::vector<std::int64_t> sizes) {
       if (given.in_fortran_order != 0) std::ranges::reverse(sizes);
       return c10::Join(" x ", sizes);
@@ -31,11 +35,27 @@ struct KeptArray {
   std::string name;
   tl_array given;
   torch::Device device;
+  std::int64_t ranks;
 };
+
+inline constexpr auto advice_on_divergence =
+    ": training has diverged, and nothing more is saved. Start again from the last checkpoint, "
+    "with a lower \"optimizer.lr\" or with \"clip_norm\"";
+
+/// So that a run that has diverged replaces no good checkpoint or model.
+inline void require_finite_weights(const tl::Runtime& rt) {
+  for (const auto& [name, weight] : rt.weights()) {
+    // A mask among the buffers may be infinite.
+    require(!(weight.requires_grad() ? ~weight.isfinite() : weight.isnan()).any().item<bool>(),
+            name, " is not finite", advice_on_divergence);
+  }
+}
 
 /// Saves whenever it is told to, also with no update since the last time: the host's arrays change.
 struct HostCheckpoints : tl::Checkpointing {
   using Checkpointing::Checkpointing;
+
+  void before_save(tl::Run& run) override { require_finite_weights(run.runtime()); }
 
   void on_save(tl::Run& run) override {
     if (std::exchange(is_asked, false)) Checkpointing::on_update_end(run);
@@ -57,7 +77,8 @@ class Training {
              .seed = settings_.seed,
              .group = group,
              .deterministic = settings_.deterministic}),
-        network(loaded_on_all(path)) {
+        network(loaded_on_all(path)),
+        source_(std::filesystem::absolute(path)) {
     if (settings_.schedule) opt_.schedule(settings_.schedule);
     if (settings_.clip_norm) opt_.clip_norm(*settings_.clip_norm);
     if (settings_.clip_value) opt_.clip_value(*settings_.clip_value);
@@ -78,7 +99,10 @@ class Training {
 
   double step(const tl_array* x, int inputs, const tl_array* y, int targets) {
     Arrays arrays;
-    on_all([&] { read_batch(arrays, x, inputs, y, targets); });
+    on_all([&] {
+      read_batch(arrays, x, inputs, y, targets);
+      if (!std::ranges::all_of(batch_, is_surely_finite)) require_finite_loss();
+    });
     const auto released = c10::make_scope_exit([&] { release(arrays); });
     return update(batch_);
   }
@@ -89,12 +113,8 @@ class Training {
       Arrays arrays;
       read_batch(arrays, x, inputs, y, targets);
       if (batch_[0].size(0) == 0) return;
-      auto batch = batch_;
-      for (auto& tensor : batch)
-        tensor = tensor.to(rt_.device(), /*non_blocking=*/false, /*copy=*/true);
-      const auto scope = rt_.evaluating();
-      loss = loss_of(batch).item<double>();
-      rows = static_cast<double>(batch[0].size(0));
+      loss = loss_in_eval_mode();
+      rows = static_cast<double>(batch_[0].size(0));
     });
     return mean_over_ranks(loss, rows);
   }
@@ -102,7 +122,14 @@ class Training {
   void push(const tl_array* x, int inputs, const tl_array* y, int targets) {
     Arrays arrays;
     read_batch(arrays, x, inputs, y, targets);
-    if (batch_[0].size(0) > 0) replay().push(batch_);
+    const auto is_harmless = [](const auto& x) {
+      return x.is_floating_point() && is_surely_finite(x);
+    };
+    if (batch_[0].size(0) > 0) {
+      // A NaN or a wrong index would stay in the buffer, and fail whenever it is drawn.
+      if (!std::ranges::all_of(batch_, is_harmless)) require_finite_loss();
+      replay().push(batch_);
+    }
     release(arrays);
     has_pushed_ = true;
   }
@@ -126,7 +153,7 @@ class Training {
     require(settings_.save_every == 0,
             "only the program knows when its arrays are ready for a checkpoint. Leave "
             "\"checkpoints.every_updates\" out, and call save");
-    const auto kept = std::make_shared<KeptArray>(KeptArray{key, *array, rt_.device()});
+    const auto kept = std::make_shared<KeptArray>(KeptArray{key, *array, rt_.device(), rt_.size()});
     tl::State trial;
     kept->save(trial);
     rt_.track(std::string("host.") + key, kept);
@@ -152,6 +179,11 @@ class Training {
   void write_model(const char* given) const {
     require(given != nullptr, "the path is null");
     const std::filesystem::path path(given);
+    require(path.extension() == ".pt2" || path.extension() == ".pt" ||
+                path.extension() == ".safetensors",
+            given, " must end in .pt2, .pt or .safetensors");
+    require_no_divergence();
+    require_finite_weights(rt_);
     tl::SaveModelOptions options{.batch_varies = network.inputs[0].shape[0] < 0};
     for (std::size_t i = 0; i < network.inputs.size(); ++i) {
       for (std::size_t d = 1; d < network.inputs[i].shape.size(); ++d) {
@@ -159,6 +191,10 @@ class Training {
       }
     }
     rt_.on_rank_zero([&] {
+      std::error_code is_new;
+      require(!std::filesystem::equivalent(path, source_, is_new), given,
+              " is the trainer's own archive, and a written model cannot be trained. Choose "
+              "another name");
       if (path.extension() == ".pt2")
         tl::save_model(network.model, network.example_like(nullptr), path, options);
       else tl::save_weights(network.model, path);
@@ -166,8 +202,6 @@ class Training {
   }
 
  private:
-  bool has_own_loss() const { return settings_.loss == "model"; }
-
   /// A failure on one rank is one on all, so that none waits for it.
   template <class Work>
   void on_all(const Work& work) const {
@@ -186,7 +220,7 @@ class Training {
 
   Network loaded_on_all(const char* path) const {
     std::unique_ptr<Network> loaded;
-    on_all([&] { loaded = std::make_unique<Network>(rt_, path, has_own_loss()); });
+    on_all([&] { loaded = std::make_unique<Network>(rt_, path, settings_); });
     return std::move(*loaded);
   }
 
@@ -204,21 +238,19 @@ class Training {
   void read_batch(Arrays& arrays, const tl_array* x, int inputs, const tl_array* y, int targets) {
     append(arrays, x, inputs, "input");
     append(arrays, y, targets, "target");
-    const auto count = has_own_loss() ? arrays.size() : static_cast<std::size_t>(inputs);
+    const auto count = network.has_own_loss ? arrays.size() : static_cast<std::size_t>(inputs);
     const auto rows = network.require_inputs(arrays, count);
-    const auto* outputs = has_own_loss() ? nullptr : &network.predictor_for(arrays).outputs();
-    require(
-        outputs == nullptr || (targets > 0 && static_cast<std::size_t>(targets) <= outputs->size()),
-        "the model has ", outputs != nullptr ? outputs->size() : 0, " outputs, and was given ",
-        targets, " targets");
+    const auto* outputs = network.has_own_loss ? nullptr : &network.predictor_for(arrays).outputs();
+    require(outputs == nullptr || targets == std::ssize(*outputs), "the model has ",
+            outputs != nullptr ? outputs->size() : 0, " outputs, and was given ", targets,
+            " targets");
     batch_.resize(arrays.size());
     for (std::size_t i = 0; i < arrays.size(); ++i) {
       const auto dtype = i < count ? network.inputs[i].dtype
                                    : require_target(arrays[i], (*outputs)[i - count], rows);
       if (arrays[i].dtype != dtype || !arrays[i].take_over(batch_[i]))
         batch_[i] = arrays[i].read(dtype, rt_.device());
-      if (i < count || dtype != at::kLong || rows == 0 || settings_.loss != "cross_entropy")
-        continue;
+      if (i < count || dtype != at::kLong || rows == 0 || !classifies_) continue;
       const auto classes = (*outputs)[i - count].shape[0];
       arrays[i].check(
           ((batch_[i].clamp(0, classes - 1) == batch_[i]) | (batch_[i] == -100)).all().item<bool>(),
@@ -228,8 +260,12 @@ class Training {
 
   /// Returns the type that the loss takes.
   torch::Dtype require_target(Array& target, const tl::RowType& output, std::int64_t rows) const {
-    const bool has_classes = settings_.loss == "cross_entropy" &&
-                             !c10::isFloatingType(target.dtype) && !output.shape.empty();
+    const bool has_classes =
+        classifies_ && !c10::isFloatingType(target.dtype) && !output.shape.empty();
+    target.check(has_classes || !classifies_ || output.shape.empty() ||
+                     target.size != rows * output.size / output.shape[0] ||
+                     target.size == rows * output.size,
+                 "has real numbers, and classes must be integers");
     target.require_rows(c10::IntArrayRef(output.shape).slice(has_classes ? 1 : 0), rows);
     return has_classes ? at::kLong : output.dtype;
   }
@@ -238,7 +274,7 @@ class Training {
   torch::Tensor loss_of(const Tensors& batch) const {
     const auto targets = batch.begin() + std::ssize(network.inputs);
     const auto outputs = network.model(Tensors(batch.begin(), targets));
-    if (has_own_loss()) return outputs[0].mean();
+    if (network.has_own_loss) return outputs[0].mean();
     torch::Tensor total;
     const auto& kind = settings_.loss;
     for (auto output = outputs.begin(); const auto& target : std::span(targets, batch.end())) {
@@ -252,6 +288,20 @@ class Training {
       ++output;
     }
     return total;
+  }
+
+  double loss_in_eval_mode() const {
+    auto batch = batch_;
+    for (auto& tensor : batch)
+      tensor = tensor.to(rt_.device(), /*non_blocking=*/false, /*copy=*/true);
+    const auto scope = rt_.evaluating();
+    return loss_of(batch).item<double>();
+  }
+
+  /// The model itself decides, since it may mask a NaN.
+  void require_finite_loss() const {
+    require(std::isfinite(loss_in_eval_mode()),
+            "the arrays have a NaN or an infinity, or give a loss that is one");
   }
 
   void take_step(tl::Step& step, const Tensors& batch) const {
@@ -299,6 +349,7 @@ class Training {
   /// A failure ends the fit at its last update, and the next call goes on from there.
   template <class Work>
   void in_fit(const Work& work) {
+    require_no_divergence();
     if (!is_in_fit_) start(/*resumes=*/false);
     is_in_fit_ = false;
     work();
@@ -308,14 +359,25 @@ class Training {
   double update(const Tensors& batch) {
     const auto rows = static_cast<double>(batch[0].size(0));
     if (rows == 0 && rt_.size() == 1) return 0;
+    double loss = 0;
     in_fit([&] {
       trainer_.step(batch);
+      if (rows > 0)
+        loss = latest_loss_.is_cpu() && latest_loss_.scalar_type() == at::kFloat
+                   ? *latest_loss_.const_data_ptr<float>()
+                   : latest_loss_.item<double>();
+      loss = mean_over_ranks(loss, rows);
+      // These two have skipped such an update.
+      has_diverged_ = !std::isfinite(loss) && !settings_.clip_norm &&
+                      settings_.precision != tl::Precision::fp16;
+      require_no_divergence();
       if (settings_.save_every > 0) trainer_.finished();
     });
-    return mean_over_ranks(rows == 0               ? 0
-                           : latest_loss_.is_cpu() ? *latest_loss_.data_ptr<double>()
-                                                   : latest_loss_.item<double>(),
-                           rows);
+    return loss;
+  }
+
+  void require_no_divergence() const {
+    require(!has_diverged_, "the loss is not finite", advice_on_divergence);
   }
 
   double mean_over_ranks(double loss, double rows) const {
@@ -328,21 +390,26 @@ class Training {
   static constexpr std::int64_t never = INT64_MAX / 4;
 
   Settings settings_;
+  bool classifies_ = settings_.loss == "cross_entropy";
   tl::Runtime rt_;
 
  public:
   Network network;
 
  private:
+  std::filesystem::path source_;
   tl::Optimizer opt_ = settings_.optimizer(rt_, network.model->parameters());
   std::optional<tl::ReplayBuffer<Tensors>> replay_;
   torch::Tensor latest_loss_ = at::zeros(
-      {}, at::device(rt_.device()).dtype(rt_.device().is_cpu() ? at::kDouble : at::kFloat));
+      {},
+      at::device(rt_.device())
+          .dtype(at::promote_types(at::kFloat, network.model->parameters().at(0).scalar_type())));
   /// The latest batch, whose tensors serve again for arrays of the same shapes.
   Tensors batch_;
   tl::Run* run_ = nullptr;
   HostCheckpoints* checkpoints_ = nullptr;
-  bool has_started_ = false, is_in_fit_ = false, has_pushed_ = false, has_failed_to_resume_ = false;
+  bool has_started_ = false, is_in_fit_ = false, has_pushed_ = false, has_failed_to_resume_ = false,
+       has_diverged_ = false;
   tl::Trainer<Tensors> trainer_{rt_, tl::compiled(std::bind_front(&Training::take_step, this))};
 };
 

@@ -33,3 +33,30 @@ extern "C" const tl_array* tl_fortran_arrays(const CFI_cdesc_t* given, tl_array*
   own->stream = nullptr;
   return own;
 }
+
+namespace {
+
+tl_array array_of(const CFI_cdesc_t* given, void* const* device_stream) {
+  tl_array array{};
+  int count = 0;
+  tl_fortran_arrays(given, &array, &count);
+  array.on_device = device_stream != nullptr ? 1 : 0;
+  if (device_stream != nullptr) array.stream = *device_stream;
+  return array;
+}
+
+}  // namespace
+
+// Fortran's tl_array needs a name for each type.
+extern "C" {
+tl_array tl_fortran_real32(const CFI_cdesc_t* x, void* const* stream) {
+  return array_of(x, stream);
+}
+tl_array tl_fortran_real64(const CFI_cdesc_t* x, void* const* stream) {
+  return array_of(x, stream);
+}
+tl_array tl_fortran_int8(const CFI_cdesc_t* x, void* const* stream) { return array_of(x, stream); }
+tl_array tl_fortran_int16(const CFI_cdesc_t* x, void* const* stream) { return array_of(x, stream); }
+tl_array tl_fortran_int32(const CFI_cdesc_t* x, void* const* stream) { return array_of(x, stream); }
+tl_array tl_fortran_int64(const CFI_cdesc_t* x, void* const* stream) { return array_of(x, stream); }
+}

@@ -19,8 +19,45 @@ module torchloop
     type(c_ptr) :: stream
   end type
 
+  !> With device_stream, x lies on the model's device, and is used in that stream's order.
+  !> A pointer has the compiler refuse what has no lasting address. gfortran would copy an array such
+  !> as cells%t for any procedure that is not bind(c).
   interface tl_array
-    module procedure array_of
+    type(tl_array) function tl_fortran_real32(x, device_stream) bind(c)
+      import
+      real(c_float), dimension(..), pointer, intent(in) :: x
+      integer(c_intptr_t), intent(in), optional :: device_stream
+    end function
+
+    type(tl_array) function tl_fortran_real64(x, device_stream) bind(c)
+      import
+      real(c_double), dimension(..), pointer, intent(in) :: x
+      integer(c_intptr_t), intent(in), optional :: device_stream
+    end function
+
+    type(tl_array) function tl_fortran_int8(x, device_stream) bind(c)
+      import
+      integer(c_int8_t), dimension(..), pointer, intent(in) :: x
+      integer(c_intptr_t), intent(in), optional :: device_stream
+    end function
+
+    type(tl_array) function tl_fortran_int16(x, device_stream) bind(c)
+      import
+      integer(c_int16_t), dimension(..), pointer, intent(in) :: x
+      integer(c_intptr_t), intent(in), optional :: device_stream
+    end function
+
+    type(tl_array) function tl_fortran_int32(x, device_stream) bind(c)
+      import
+      integer(c_int32_t), dimension(..), pointer, intent(in) :: x
+      integer(c_intptr_t), intent(in), optional :: device_stream
+    end function
+
+    type(tl_array) function tl_fortran_int64(x, device_stream) bind(c)
+      import
+      integer(c_int64_t), dimension(..), pointer, intent(in) :: x
+      integer(c_intptr_t), intent(in), optional :: device_stream
+    end function
   end interface
 
   type, bind(c) :: tl_counts
@@ -132,20 +169,6 @@ module torchloop
 
 contains
 
-  !> With on_device, x lies on the model's device, and is used in the order of the given stream.
-  type(tl_array) function array_of(x, on_device, stream) result(array)
-    type(*), dimension(..), intent(in), target :: x
-    logical, intent(in), optional :: on_device
-    integer(c_intptr_t), intent(in), optional :: stream
-    type(list), target :: found
-    type(tl_array), pointer :: first
-    call list_of(x, found)
-    call c_f_pointer(found%first, first)
-    array = first
-    if (present(on_device)) array%on_device = merge(1, 0, on_device)
-    if (present(stream)) array%stream = transfer(stream, c_null_ptr)
-  end function
-
   !> settings is a JSON file or JSON text. comm is a communicator of mpi or of mpi_f08.
   subroutine create(self, model, settings, comm, stat, errmsg)
     class(tl_trainer), intent(inout) :: self
@@ -254,16 +277,14 @@ contains
     call report(tl_trainer_counts(self%handle, c_loc(found)), stat, errmsg)
   end subroutine
 
-  !> Has checkpoints hold an array or a number, which needs the target attribute and must stay where it is.
+  !> Has checkpoints hold tl_array(u), an array or a number that must stay where it is.
   subroutine keep(self, name, array, stat, errmsg)
     class(tl_trainer), intent(in) :: self
     character(*), intent(in) :: name
-    type(*), dimension(..), intent(inout), target :: array
+    type(tl_array), intent(in), target :: array
     integer, intent(out), optional :: stat
     character(*), intent(inout), optional :: errmsg
-    type(list), target :: kept
-    call list_of(array, kept)
-    call report(tl_trainer_keep(self%handle, for_c(name), kept%first), stat, errmsg)
+    call report(tl_trainer_keep(self%handle, for_c(name), c_loc(array)), stat, errmsg)
   end subroutine
 
   !> Goes on from the newest checkpoint, if there is one.

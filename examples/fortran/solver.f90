@@ -31,9 +31,9 @@ program solver
   call get_command_argument(1, model)
   call get_command_argument(2, settings)
   call trainer%create(model, settings, comm=MPI_COMM_WORLD)
-  call trainer%keep("u", u)
-  call trainer%keep("twin", twin)
-  call trainer%keep("step", step)
+  call trainer%keep("u", tl_array(u))
+  call trainer%keep("twin", tl_array(twin))
+  call trainer%keep("step", tl_array(step))
   call trainer%resume(resumed)
   if (resumed .and. rank == 0) print '(a, i0)', "resumed at step ", step
 

@@ -135,6 +135,7 @@ TEST_CASE("bad input is named, and changes nothing") {
   CHECK_THAT(host.step(x.t(), classes),
              ContainsSubstring("input 0 has the shape [3, 4], and must have [any, 3]"));
   CHECK_THAT(host.step(x, classes + 1), ContainsSubstring("classes from 0 to 1"));
+  CHECK_THAT(host.step(x, classes.to(at::kFloat)), ContainsSubstring("must be integers"));
   CHECK_THAT(outcome(tl_trainer_step(host.trainer, nullptr, 1, nullptr, 1, nullptr)),
              ContainsSubstring("null"));
   CHECK_THAT(outcome(tl_trainer_train(host.trainer, nullptr)), ContainsSubstring("\"replay\""));
@@ -168,6 +169,49 @@ TEST_CASE("after a failure in the model, the trainer goes on from its last updat
     losses.push_back(host.loss);
   }
   CHECK(losses[0] == losses[1]);
+}
+
+TEST_CASE("a NaN is refused, and a run that has diverged keeps its checkpoints") {
+  const Folder folder;
+  const auto settings =
+      R"({"device": "cpu", "optimizer": {"type": "sgd", "lr": 0.1}, "replay": {"capacity": 9},
+          "checkpoints": {"every_updates": 1, "directory": ")" +
+      (folder / "run").string() + "\"}}";
+  const auto x = rows_of(4, 3), y = rows_of(4, 2), spoilt = x.sqrt();
+  Host host(settings);
+  REQUIRE(host.step(x, y).empty());
+  const auto good = host.predict(x);
+  const auto in = array_of(spoilt), out = array_of(y);
+  CHECK_THAT(host.step(spoilt, y), ContainsSubstring("NaN"));
+  CHECK_THAT(outcome(tl_trainer_push(host.trainer, &in, 1, &out, 1)), ContainsSubstring("NaN"));
+  CHECK(host.predict(x).equal(good));
+
+  const auto weights = (folder / "weights.pt").string();
+  REQUIRE(outcome(tl_trainer_write_model(host.trainer, weights.c_str())).empty());
+  CHECK_THAT(outcome(tl_trainer_write_model(host.trainer, "./closure.pt2")),
+             ContainsSubstring("own archive"));
+  for (int i = 0; i < 3; ++i)
+    CHECK_THAT(host.step(x * 1e30, y.sign() * 3e38), ContainsSubstring("diverged"));
+  CHECK_THAT(outcome(tl_trainer_write_model(host.trainer, weights.c_str())),
+             ContainsSubstring("diverged"));
+  REQUIRE(tl_trainer_destroy(host.trainer) == 0);
+  const Host resumed(settings), started(R"({"device": "cpu", "weights": ")" + weights + "\"}");
+  REQUIRE(outcome(tl_trainer_resume(resumed.trainer, nullptr)).empty());
+  CHECK(resumed.predict(x).equal(good));
+  CHECK(started.predict(x).equal(good));
+}
+
+TEST_CASE("a wrong index or a missing target does not get into the replay buffer") {
+  const Host host(R"({"device": "cpu", "replay": {"capacity": 9}})", "pair.pt2");
+  const auto x = rows_of(5, 3), y = rows_of(5, 2), codes = torch::arange(5) % 3,
+             from_one = codes + 1;
+  const std::array in{array_of(x), array_of(codes)}, bad{array_of(x), array_of(from_one)},
+      out{array_of(y), array_of(x.select(1, 0))};
+  CHECK_THAT(outcome(tl_trainer_push(host.trainer, bad.data(), 2, out.data(), 2)),
+             ContainsSubstring("counts from 0"));
+  CHECK_THAT(outcome(tl_trainer_push(host.trainer, in.data(), 2, out.data(), 1)),
+             ContainsSubstring("2 outputs"));
+  CHECK_THAT(outcome(tl_trainer_train(host.trainer, nullptr)), ContainsSubstring("empty"));
 }
 
 TEST_CASE("settings load as people save them, or the mistake is named") {

@@ -21,6 +21,10 @@ program host
   select case (task)
   case ("plain", "sections", "ranks")
     call train()
+  case ("components")
+    call components()
+  case ("idle_first")
+    call idle_first()
   case ("slopes")
     call slopes()
   case ("mistakes")
@@ -66,6 +70,43 @@ contains
     call trainer%destroy()
     print *, loss
     if (task == "ranks") call MPI_Finalize(status)
+  end subroutine
+
+  !> Prints the errors of a prediction on components of a derived type, and of one that was kept.
+  subroutine components()
+    type cell
+      real(real32) :: other = 7, value = 0
+    end type
+    type(cell), target :: inputs(3, 8), outputs(2, 8)
+    inputs%value = x
+    call trainer%create(model, '{"checkpoints": {"directory": "'//trim(out)//'"}}')
+    call trainer%keep("outputs", tl_array(outputs%value))
+    call trainer%predict(x, y)
+    call trainer%predict([tl_array(inputs%value)], [tl_array(outputs%value)])
+    print *, maxval(abs(outputs%value - y))
+    call trainer%save()
+    call trainer%destroy()
+    outputs%value = 0
+    call trainer%create(model, '{"checkpoints": {"directory": "'//trim(out)//'"}}')
+    call trainer%keep("outputs", tl_array(outputs%value))
+    call trainer%resume()
+    print *, maxval(abs(outputs%value - y)), maxval(abs(outputs%other - 7))
+  end subroutine
+
+  !> One update, in which only the last rank has rows. OUT is a folder for the weights and a checkpoint.
+  subroutine idle_first()
+    integer :: rank, ranks
+    call MPI_Init(status)
+    call MPI_Comm_rank(MPI_COMM_WORLD, rank, status)
+    call MPI_Comm_size(MPI_COMM_WORLD, ranks, status)
+    call trainer%create(model, '{"checkpoints": {"directory": "'//trim(out)//'"}}', comm=MPI_COMM_WORLD)
+    call trainer%keep("y", tl_array(y))
+    call trainer%resume()
+    call trainer%step(x(:, :merge(8, 0, rank == ranks - 1)), y(:, :merge(8, 0, rank == ranks - 1)))
+    call trainer%save()
+    call trainer%write_model(trim(out)//"/weights.safetensors")
+    call trainer%destroy()
+    call MPI_Finalize(status)
   end subroutine
 
   subroutine slopes()

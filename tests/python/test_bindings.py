@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchloop
 from conftest import BUILD, ROOT, cmake_setting, distance, drive, mpirun, run
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 CMAKE = cmake_setting("CMAKE_COMMAND")
@@ -80,8 +80,8 @@ def moved(tmp_path_factory):
     return (folder / "installed").rename(folder / "moved")
 
 
-def host(folder, task, out="", launcher=(), **options):
-    return run(*launcher, HOST, task, "closure.pt2", "settings.json", out, cwd=folder, **options)
+def host(folder, task, out="", launcher=(), model="closure.pt2", **options):
+    return run(*launcher, HOST, task, model, "settings.json", out, cwd=folder, **options)
 
 
 def assert_trained(folder, out, printed, from_cpp=0):
@@ -137,6 +137,25 @@ def test_fortran_gives_the_bits_of_cpp(folder, tmp_path, task):
 def test_ranks_with_five_cells_none_and_three_train_one_model(folder, tmp_path):
     done = host(folder, "ranks", tmp_path / "out.safetensors", mpirun(3))
     assert_trained(folder, tmp_path / "out.safetensors", done.stdout, from_cpp=1e-5)
+
+
+@needs_fortran
+def test_components_of_a_derived_type_are_used_where_they_lie(folder, tmp_path):
+    errors = host(folder, "components", tmp_path).stdout.split()
+    assert list(map(float, errors)) == [0, 0, 0]
+
+
+@needs_fortran
+def test_statistics_come_from_a_rank_with_cells_and_kept_arrays_need_as_many_ranks(
+    folder, tmp_path
+):
+    x, model = batch(0)[0], tmp_path / "normed.pt2"
+    torchloop.export(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), x, model)
+    host(folder, "idle_first", tmp_path / "run", mpirun(3), model)
+    found = load_file(tmp_path / "run/weights.safetensors")["0.running_mean"]
+    assert found.tolist() == pytest.approx((0.1 * x.mean(0)).tolist(), abs=1e-6)
+    fewer = host(folder, "idle_first", tmp_path / "run", mpirun(2), model, status="failure")
+    assert "for 3 ranks, and this run has 2" in fewer.stderr
 
 
 @needs_fortran
