@@ -183,7 +183,8 @@ class RandomNet : public nn::Module {
                torch::binary_cross_entropy(x.nan_to_num().tanh() * 0.4 + 0.5, torch::ones_like(x)) +
                x;
       case 38:
-        return x.masked_fill((x > 0.2).logical_and(~(x >= 1)) | (x < -1), 0.5) + torch::hardtanh(x);
+        return x.masked_fill((x > 0.2).logical_and(~(x >= 0.9)) | (x < -0.9), 0.5) +
+               torch::hardtanh(x);
       case 39:
         return torch::lerp(x, partner(x), from(0, 1) > 0 ? 0.2 : 0.9)
             .addcmul(x.tanh(), x.sin(), 0.5)
