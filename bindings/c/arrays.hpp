@@ -3,6 +3,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <numeric>
 #include <span>
 #include <torchloop/predictor.hpp>
 
@@ -13,15 +14,13 @@ namespace bindings {
 
 using Tensors = std::vector<torch::Tensor>;
 
-/// A large tensor's sum may overflow, and then it is not sure.
+/// It is not sure where the sum overflows.
 inline bool is_surely_finite(const torch::Tensor& tensor) {
-  if (!tensor.is_floating_point()) return true;
-  if (!tensor.is_cpu() || !tensor.is_contiguous() || tensor.scalar_type() != at::kFloat ||
-      tensor.numel() > 4096)
-    return std::isfinite(tensor.sum().item<double>());
-  return std::ranges::all_of(
-      std::span(tensor.const_data_ptr<float>(), tensor.nbytes() / sizeof(float)),
-      [](float value) { return std::isfinite(value); });
+  const auto& own = *tensor.unsafeGetTensorImpl();
+  if (own.dtype() != at::kFloat || !own.is_cpu() || !own.is_contiguous() || own.numel() > 4096)
+    return !tensor.is_floating_point() || std::isfinite(tensor.sum().item<double>());
+  const auto* first = static_cast<const float*>(own.data());
+  return std::isfinite(std::reduce(first, first + own.numel()));
 }
 
 /// A host's array, with its dimensions in PyTorch's order. `role` and `number` name it in messages.
@@ -38,8 +37,8 @@ class Array {
     const auto bytes = static_cast<std::int64_t>(c10::elementSize(dtype));
     const bool has_strides =
         std::any_of(given.strides, given.strides + given.rank, std::identity());
-    shape.resize(static_cast<std::size_t>(given.rank));
-    strides_.resize(shape.size());
+    shape.resize_for_overwrite(static_cast<std::size_t>(given.rank));
+    strides_.resize_for_overwrite(shape.size());
     for (auto i = shape.size(); i-- > 0;) {
       const auto own = given.in_fortran_order != 0 ? shape.size() - 1 - i : i;
       shape[i] = given.shape[own];
@@ -56,8 +55,8 @@ class Array {
 
   template <class... Parts>
   void check(bool holds, const Parts&... parts) const {
-    if (!holds)
-      require(false, role_, ' ', number_ + (given_->in_fortran_order != 0 ? 1 : 0), ' ', parts...);
+    if (!holds) [[unlikely]]
+      fail(role_, ' ', number_ + (given_->in_fortran_order != 0 ? 1 : 0), ' ', parts...);
   }
 
   /// Requires `rows` rows of a shape, in which -1 is any size. Where `rows` is -1 it returns how

@@ -11,6 +11,10 @@
 #include <string>
 #include <torchloop/torchloop.hpp>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 // What stands between a host program and C++: its state, its handles, and no exceptions.
 
 // From the OpenMP that LibTorch has loaded.
@@ -22,20 +26,56 @@ namespace bindings {
 namespace tl = torchloop;
 
 template <class... Parts>
-void require(bool holds, const Parts&... parts) {
-  if (!holds) throw tl::Failure(c10::str(parts...));
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+  throw tl::Failure(c10::str(parts...));
 }
 
-/// While it lives, floating-point exceptions do not trap. Then the host's traps, flags and number
-/// of threads are as before.
+template <class... Parts>
+[[gnu::always_inline]] inline void require(bool holds, const Parts&... parts) {
+  if (!holds) fail(parts...);
+}
+
+/// While it lives, floating-point exceptions do not trap. Then the traps and flags are as before.
+class HeldExceptions {
+ public:
+#ifdef __x86_64__  // where saving the whole environment takes as long as a small prediction
+  HeldExceptions()
+      : traps_((vector_state_ & _MM_MASK_MASK) != _MM_MASK_MASK || fegetexcept() != 0) {
+    if (traps_) std::feholdexcept(&environment_);
+  }
+  ~HeldExceptions() {
+    if (traps_) std::fesetenv(&environment_);
+    if (_mm_getcsr() != vector_state_) _mm_setcsr(vector_state_);
+    // Those of long double.
+    if (const int raised = std::fetestexcept(FE_ALL_EXCEPT) & ~flags_; raised != 0)
+      std::feclearexcept(raised);
+  }
+#else
+  HeldExceptions() : traps_(fegetexcept() != 0) { std::feholdexcept(&environment_); }
+  ~HeldExceptions() { std::fesetenv(&environment_); }
+#endif
+  HeldExceptions(const HeldExceptions&) = delete;
+  HeldExceptions& operator=(const HeldExceptions&) = delete;
+
+  bool host_traps() const { return traps_; }
+
+ private:
+#ifdef __x86_64__
+  unsigned vector_state_ = _mm_getcsr();
+  int flags_ = std::fetestexcept(FE_ALL_EXCEPT);
+#endif
+  std::fenv_t environment_{};
+  bool traps_;
+};
+
+/// Leaves the host's floating-point state and number of threads as they were.
 class HostState {
  public:
   HostState() {
     // A thread's first use of LibTorch sets its number of threads.
     static thread_local bool has_started = false;
     // The host's other threads trap too, and cannot be told not to.
-    const bool traps = fegetexcept() != 0;
-    std::feholdexcept(&environment_);
+    const bool traps = exceptions_.host_traps();
     const bool starts = !std::exchange(has_started, true);
     if (starts) at::get_num_threads();
     if (starts || traps) set_threads(traps ? 1 : threads_);
@@ -43,7 +83,6 @@ class HostState {
 
   ~HostState() {
     if (threads() != threads_) set_threads(threads_);
-    std::fesetenv(&environment_);
   }
   HostState(const HostState&) = delete;
   HostState& operator=(const HostState&) = delete;
@@ -54,7 +93,7 @@ class HostState {
     if (omp_set_num_threads != nullptr) omp_set_num_threads(count);
   }
 
-  std::fenv_t environment_{};
+  HeldExceptions exceptions_;
   int threads_ = threads();
 };
 

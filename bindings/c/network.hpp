@@ -28,8 +28,8 @@ class Network {
   /// Checks the first arrays against the model's inputs, and returns their number of rows.
   std::int64_t require_inputs(Arrays& arrays, std::size_t count) const {
     if (count != inputs.size())
-      require(false, "the model takes ", inputs.size(), " inputs (",
-              c10::Join(", ", model->input_names()), "), and was given ", count);
+      fail("the model takes ", inputs.size(), " inputs (", c10::Join(", ", model->input_names()),
+           "), and was given ", count);
     auto rows = inputs[0].shape[0];
     for (std::size_t i = 0; i < count; ++i) {
       const auto& [dtype, shape] = inputs[i];

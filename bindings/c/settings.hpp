@@ -222,8 +222,8 @@ struct Settings {
       own.get("eps", options.eps);
       own.get("amsgrad", options.amsgrad);
     }
-    optimizer = [options](const tl::Runtime& rt, const auto& weights) {
-      return rt.optimizer<Kind>("opt", weights, options);
+    optimizer = [options](const tl::Runtime& rt, const auto& trained) {
+      return rt.optimizer<Kind>("opt", trained, options);
     };
   }
 

@@ -122,8 +122,8 @@ class Training {
   void push(const tl_array* x, int inputs, const tl_array* y, int targets) {
     Arrays arrays;
     read_batch(arrays, x, inputs, y, targets);
-    const auto is_harmless = [](const auto& x) {
-      return x.is_floating_point() && is_surely_finite(x);
+    const auto is_harmless = [](const auto& tensor) {
+      return tensor.is_floating_point() && is_surely_finite(tensor);
     };
     if (batch_[0].size(0) > 0) {
       // A NaN or a wrong index would stay in the buffer, and fail whenever it is drawn.

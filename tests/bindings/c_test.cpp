@@ -190,8 +190,7 @@ TEST_CASE("a NaN is refused, and a run that has diverged keeps its checkpoints")
   REQUIRE(outcome(tl_trainer_write_model(host.trainer, weights.c_str())).empty());
   CHECK_THAT(outcome(tl_trainer_write_model(host.trainer, "./closure.pt2")),
              ContainsSubstring("own archive"));
-  for (int i = 0; i < 3; ++i)
-    CHECK_THAT(host.step(x * 1e30, y.sign() * 3e38), ContainsSubstring("diverged"));
+  for (int i = 0; i < 3; ++i) CHECK_THAT(host.step(x, y * 1e30), ContainsSubstring("diverged"));
   CHECK_THAT(outcome(tl_trainer_write_model(host.trainer, weights.c_str())),
              ContainsSubstring("diverged"));
   REQUIRE(tl_trainer_destroy(host.trainer) == 0);

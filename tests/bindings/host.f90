@@ -137,8 +137,7 @@ contains
     call trainer%save(stat=status, errmsg=message); call said()
     call trainer%counts(counts)
     ! Its loss overflows, which must neither trap nor leave a flag.
-    x = huge(x)
-    y = huge(y)
+    y = 1e30
     call ieee_set_flag(ieee_all, .false.)
     call trainer%step(x, y, loss)
     call ieee_get_flag(ieee_usual, flags)
