@@ -31,6 +31,17 @@ inline void skip_last_copies(Program& program) {
   }
 }
 
+/// A draw such as `randn_like` needs only its argument's shape, so it need not wait for the values.
+inline void free_draws(Program& program) {
+  for (auto& stage : program.stages) {
+    if (stage.call == nullptr || !stage.call->op()->hasTag(at::Tag::nondeterministic_seeded) ||
+        !stage.call->op()->schema().name().ends_with("_like") || stage.uses.size() != 2 ||
+        !stage.call->op()->schema().overload_name().empty())
+      continue;
+    std::erase_if(stage.uses, [](const auto& use) { return !use.second.is_written; });
+  }
+}
+
 /// Drops each stage whose results nothing uses, unless it draws numbers or may have other effects.
 inline void remove_unused(Program& program) {
   std::vector<bool> needed;
@@ -108,6 +119,7 @@ inline void optimize(Program& program) {
   put_channels_last(program);
   fuse_image_calls(program);
   lower_to_rows(program);
+  free_draws(program);
   remove_unused(program);
   fuse_stages(program);
 }

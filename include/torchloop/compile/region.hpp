@@ -10,6 +10,8 @@ struct Address {
   /// `base` is the number of a buffer, an executor's own memory, or `value` in every place.
   static constexpr std::int64_t scratch = -1, constant = -2;
 
+  bool operator==(const Address&) const = default;
+
   std::int64_t base = constant;
   std::int64_t offset = 0;
   /// The strides.

@@ -50,6 +50,8 @@ enum class Primitive : std::uint8_t {
   above,
   /// a > 0 ? b : b * c
   leak,
+  /// The maximum of a + b and c, which is a bias and a ReLU.
+  add_maximum,
 
   end
 };

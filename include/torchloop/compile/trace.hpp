@@ -122,6 +122,7 @@ struct Extent {
   static Extent of(const torch::Tensor& tensor) {
     if (!tensor.defined()) return {0, 0};
     const auto start = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+    if (tensor.is_contiguous()) return {start, start + tensor.nbytes()};
     return {start, start + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
                                                             tensor.itemsize())};
   }
@@ -141,12 +142,13 @@ inline c10::Storage storage_of_size(std::size_t bytes, torch::Device device = to
 /// Has `storage` use, and keep alive, the memory of `owner` from a byte on.
 inline void point_at(const c10::Storage& storage, const c10::Storage& owner, std::size_t start) {
   auto* kept = owner.unsafeGetStorageImpl();
+  auto* first = static_cast<char*>(owner.data_ptr().get()) + start;
+  if (storage.data_ptr().get_context() == kept && storage.data_ptr().get() == first) return;
   c10::raw::intrusive_ptr::incref(kept);
   const auto let_go = [](void* context) {
     c10::raw::intrusive_ptr::decref(static_cast<c10::StorageImpl*>(context));
   };
-  storage.set_data_ptr_noswap(
-      {static_cast<char*>(owner.data_ptr().get()) + start, kept, let_go, owner.device()});
+  storage.set_data_ptr_noswap({first, kept, let_go, owner.device()});
 }
 
 inline void point_at_nothing(const c10::Storage& storage) {

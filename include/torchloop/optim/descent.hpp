@@ -96,11 +96,12 @@ class Descent {
   };
 
   /// What a plan knows a tensor by. On a CPU it follows a storage to other memory.
-  static std::int64_t address_of(const torch::Tensor& tensor) {
+  [[gnu::always_inline]] static std::int64_t address_of(const torch::Tensor& tensor) {
+    const auto& own = *tensor.unsafeGetTensorImpl();
     if (!tensor.defined()) return 0;
-    if (!tensor.is_cpu()) return reinterpret_cast<std::intptr_t>(tensor.const_data_ptr());
-    return reinterpret_cast<std::intptr_t>(tensor.storage().unsafeGetStorageImpl()) ^
-           (tensor.storage_offset() << 32);
+    if (!own.is_cpu()) return reinterpret_cast<std::intptr_t>(tensor.const_data_ptr());
+    return reinterpret_cast<std::intptr_t>(own.unsafe_storage().unsafeGetStorageImpl()) ^
+           (own.storage_offset() << 32);
   }
 
   /// On a CPU, a larger update is all arithmetic, and its recording would copy all its state.

@@ -10,30 +10,30 @@ template <class T>
          address.offset;
 }
 
-/// Reads lanes from a tile, or from a matrix whose rows are all the same.
+/// Reads lanes from a tile, or from a matrix whose rows are all the same. Nothing points into it,
+/// so that it can live in registers.
 template <class T>
 class Lanes {
  public:
   [[gnu::always_inline]] Lanes(const Address& address, const Tile& tile)
-      : start_(start_of<T>(address, tile, &constant_)),
+      : repeated_(splat(static_cast<T>(address.value))),
+        start_(address.base == Address::constant ? nullptr : start_of<T>(address, tile)),
         column_(address.column),
-        mask_(address.row != 0 ? -1 : 0) {}
+        has_rows_(address.row != 0) {}
 
   [[gnu::always_inline]] void go_to(std::int64_t column) {
-    at_ = start_ + column * column_;
-    if (mask_ != 0) return;
-    put(repeated_, splat(*at_));
-    at_ = repeated_;
+    if (has_rows_) at_ = start_ + column * column_;
+    else if (start_ != nullptr) repeated_ = splat(start_[column * column_]);
   }
   [[gnu::always_inline]] Vector<T> operator[](std::int64_t lane) const {
-    return get<Vector<T>>(at_ + (lane & mask_));
+    return has_rows_ ? get<Vector<T>>(at_ + lane) : repeated_;
   }
 
  private:
-  T constant_ = 0;
+  Vector<T> repeated_;
   const T *start_, *at_ = nullptr;
-  std::int64_t column_, mask_;
-  alignas(vector_bytes) T repeated_[width<T>];
+  std::int64_t column_;
+  bool has_rows_;
 };
 
 /// out = P(in...), for each element.
@@ -44,7 +44,8 @@ void map(const Instruction& step, const Tile& tile) {
   auto rows = step.lanes > 0 ? step.lanes : tile.rows, columns = step.columns;
   // Where all lines are full and follow each other, they are one.
   const auto is_flat = [&](const Address& in) { return in.column == (in.row != 0 ? stride : 0); };
-  if (rows + width<T> > stride && is_flat(step.in[0]) && is_flat(step.in[1]) && is_flat(step.in[2]))
+  if (columns > 1 && rows + width<T> > stride && is_flat(step.in[0]) && is_flat(step.in[1]) &&
+      is_flat(step.in[2]))
     rows += stride * (std::exchange(columns, 1) - 1);
   auto* out = start_of<T>(step.out, tile);
   for (std::int64_t column = 0; column < columns; ++column, out += stride) {
@@ -337,9 +338,10 @@ void dot(const Instruction& step, const Tile& tile) {
   const auto rows = tile.rows, whole = rows / width<T> * width<T>;
   const auto counts = get<Vector<T>>(lane_numbers<T>) < static_cast<T>(rows - whole);
   auto* out = start_of<T>(step.out, tile);
-  for (std::int64_t i = 0; i < step.depth; ++i) {
+  const bool starts = tile.starts;
+  for (std::int64_t i = 0, depth = step.depth, columns = step.columns; i < depth; ++i) {
     a.go_to(i);
-    for (std::int64_t j = 0; j < step.columns; ++j, out += width<T>) {
+    for (std::int64_t j = 0; j < columns; ++j, out += width<T>) {
       b.go_to(j);
       Vector<T> even{}, odd{};
       std::int64_t lane = 0;
@@ -349,7 +351,7 @@ void dot(const Instruction& step, const Tile& tile) {
       }
       if (lane < whole) even += a[lane] * b[lane];
       if (whole < rows) odd += counts ? a[whole] * b[whole] : Vector<T>{};
-      put(out, tile.starts ? even + odd : get<Vector<T>>(out) + (even + odd));
+      put(out, starts ? even + odd : get<Vector<T>>(out) + (even + odd));
     }
   }
 }

@@ -232,6 +232,7 @@ template <class T, Primitive P>
   else if constexpr (P == sigmoid) return 1 / (1 + exponential<T>(-a));
   else if constexpr (P == above) return a <= b ? zero : c;
   else if constexpr (P == leak) return a > 0 ? b : b * c;
+  else if constexpr (P == add_maximum) return apply<T, maximum>(a + b, c, c);
   else if constexpr (P == tanh_slope) return a * (1 - b * b);
   else if constexpr (P == sigmoid_slope) return a * (1 - b) * b;
   else static_assert(P == end, "this primitive has no kernel");

@@ -2,6 +2,7 @@
 
 #include <torchloop/compile/executor.hpp>
 #include <torchloop/compile/passes.hpp>
+#include <torchloop/core/freed_memory.hpp>
 #include <torchloop/executors/cpu/attention_call.hpp>
 #include <torchloop/executors/cpu/call.hpp>
 #include <torchloop/executors/cpu/dropout_call.hpp>
@@ -151,6 +152,8 @@ class CpuPlan final : public Plan {
     const auto bytes = kernels_ != Kernels::none ? most : std::max(bytes_, vector_alignment);
     if (!memory.defined() || memory.numel() < bytes) {
       memory.reset();
+      // What a recording has freed is in small pieces, which cannot hold this.
+      if (bytes > 4 << 20) give_back_free_pages();
       memory = at::empty({bytes}, at::kByte);
       // What the lanes past a tile's end hold could be subnormal numbers, which are slow.
       std::fill(memory.data_ptr<std::uint8_t>() + scratch_,

@@ -60,17 +60,16 @@ class TileWriter {
         with_engine_(with_engine && kernels_.engine_product != nullptr),
         element_bytes_(static_cast<std::int64_t>(c10::elementSize(dtype_))),
         program_{stage_.ops.front().rows, tile_rows} {
-    std::map<std::size_t, const RowOp*> last_use;
     for (const auto& op : stage_.ops)
       op.for_each_region(
-          [&](const Region& region, bool, bool) { last_use[region.buffer()] = &op; });
+          [&](const Region& region, bool, bool) { last_use_[region.buffer()] = &op; });
     for (const auto& op : stage_.ops) {
       if (op.kind == RowOp::Kind::map) map(op);
       else if (op.kind == RowOp::Kind::reduce) reduce(op);
       else op.kind == RowOp::Kind::product ? product(op) : sum(op);
       for (const auto start : std::exchange(brief_, {})) passing_.give_back(start);
       op.for_each_region([&](const Region& region, bool, bool) {
-        if (last_use[region.buffer()] == &op) put_away(region);
+        if (last_use_[region.buffer()] == &op) put_away(region);
       });
     }
     place_lasting();
@@ -125,14 +124,53 @@ class TileWriter {
   }
 
   void map(const RowOp& op) {
-    Instruction step{.kernel = kernels_.map[static_cast<std::size_t>(op.primitive)],
-                     .out = {},
-                     .columns = op.out.columns};
+    Instruction step{.kernel = map_of(op.primitive), .out = {}, .columns = op.out.columns};
     if (is_one_row()) step.lanes = std::exchange(step.columns, 1);
     for (std::size_t i = 0; i < op.in.size(); ++i) step.in[i] = input_of_map(op.in[i]);
+    hand_down_a_tile(op);
     add(step, op.out);
+    join_add_and_maximum();
     row_cost_ += op.out.columns *
                  (op.primitive >= Primitive::root && op.primitive < Primitive::add ? 20 : 3);
+  }
+
+  Instruction::Kernel map_of(Primitive primitive) const {
+    return kernels_.map[static_cast<std::size_t>(primitive)];
+  }
+
+  /// Makes one of the last two instructions, where the second bounds the first one's sum in place.
+  void join_add_and_maximum() {
+    auto& steps = program_.steps;
+    if (steps.size() < 2) return;
+    auto &first = steps[steps.size() - 2], &second = steps.back();
+    if (first.kernel != map_of(Primitive::add) || second.kernel != map_of(Primitive::maximum) ||
+        second.in[0] != first.out || second.out != first.out ||
+        second.in[1].base != Address::constant || second.columns != first.columns ||
+        second.lanes != first.lanes)
+      return;
+    first.kernel = map_of(Primitive::add_maximum);
+    first.in[2] = second.in[1];
+    steps.pop_back();
+  }
+
+  /// Has a map's result take the place of an input that ends here, which is in the cache already.
+  void hand_down_a_tile(const RowOp& op) {
+    const auto is_whole = [&](const Region& region) {
+      return region.columns == op.out.columns && region.columns == width(region) &&
+             region.at.offset == 0 && (region.at.column == 1 || region.columns == 1) &&
+             follows_rows(region, region.columns, program_.rows);
+    };
+    if (tiles_.contains(op.out.buffer()) || !is_whole(op.out)) return;
+    for (const auto& in : op.in) {
+      const auto is_apart_or_whole = [&](const Region& other) {
+        return other.at.base != in.at.base || is_whole(other);
+      };
+      if (in.is_constant() || !tiles_.contains(in.buffer()) || last_use_[in.buffer()] != &op ||
+          is_stored(in.buffer()) || !std::ranges::all_of(op.in, is_apart_or_whole))
+        continue;
+      tiles_[op.out.buffer()] = tiles_.extract(in.buffer()).mapped();
+      return;
+    }
   }
 
   void product(const RowOp& op) {
@@ -236,11 +274,15 @@ class TileWriter {
             region.at.column * program_.tile_rows};
   }
 
+  bool is_stored(std::size_t buffer) const {
+    return stage_.uses.at(buffer).is_written && lives_[buffer].is_needed_after(number_);
+  }
+
   void put_away(const Region& region) {
     const auto buffer = region.buffer();
     const auto tile = tiles_.extract(buffer);
     if (!tile) return;
-    if (stage_.uses.at(buffer).is_written && lives_[buffer].is_needed_after(number_)) {
+    if (is_stored(buffer)) {
       program_.steps.push_back({kernels_.store, in_memory(region), {tile.mapped()}, width(region)});
       note_traffic(region);
     }
@@ -298,6 +340,7 @@ class TileWriter {
   Space passing_;
   std::vector<std::int64_t> brief_;
   std::map<std::size_t, Address> tiles_;
+  std::map<std::size_t, const RowOp*> last_use_;
   std::map<std::array<std::int64_t, 6>, Address> packed_;
   std::int64_t lasting_ = 0, row_cost_ = 0;
 };
