@@ -1,6 +1,9 @@
 // Turns the Fortran compiler's descriptors of arrays into tl_arrays, for torchloop.f90.
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wpedantic"  // it has a flexible array
 #include TORCHLOOP_FORTRAN_BINDING
+#pragma GCC diagnostic pop
 
 #include "torchloop.h"
 

@@ -76,7 +76,7 @@ std::string refusal_of(const std::string& settings) {
 }
 
 TEST_CASE("arrays of any type, layout, place and number of rows train as in a plain loop") {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(cert-msc*,bugprone-random-generator-seed)
   Host host(by_sgd);
   tl::Exported model("closure.pt2");
   const auto laid_out = [&](const Tensor& values) {

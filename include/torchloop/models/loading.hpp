@@ -67,11 +67,13 @@ class ModelLoader {
       if (const auto part = parts_.find(string_in(path)); part != parts_.end())
         part->second->rests = true;
     }
+    // NOLINTBEGIN(bugprone-unchecked-optional-access): add_evaluation has set it
     for (const auto& [mode, program] :
          {std::pair{"training", &model.program}, {"eval", &*model.for_evaluation}}) {
       for (const auto& symbol : array_in(record.at(mode).at("not_one")))
         program->rules.refuse_below_two(string_in(symbol));
     }
+    // NOLINTEND(bugprone-unchecked-optional-access)
     return model;
   }
 

@@ -23,7 +23,7 @@ class ModelSaver {
         example_(std::move(example)),
         free_(std::move(free_sizes)) {}
 
-  ~ModelSaver() {
+  ~ModelSaver() {  // NOLINT(bugprone-exception-escape): the state came from these generators
     if (draws_) set_random_state(device_, random_);
   }
   ModelSaver(const ModelSaver&) = delete;

@@ -184,10 +184,10 @@ class SizeFormulas {
         }))
       return std::nullopt;
     const auto times = (at(high) - at(low)) / (*high - *low);
-    if (const Formula line{factors, times, at(low) - times * *low}; fits(line)) return line;
+    if (Formula line{factors, times, at(low) - times * *low}; fits(line)) return line;
     for (std::int64_t over = 2; over <= 64; ++over) {
       for (const auto plus : {std::int64_t{0}, over - 1}) {
-        if (const Formula part{factors, 1, plus, over}; fits(part)) return part;
+        if (Formula part{factors, 1, plus, over}; fits(part)) return part;
       }
     }
     return std::nullopt;
