@@ -171,7 +171,10 @@ def test_devices(tmp_path):
 def test_text_learns_the_same_from_a_windows_file(tmp_path):
     text = (ROOT / "LICENSE").read_text()
     (tmp_path / "windows.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    report = example(tmp_path, "text", "--data", ROOT / "LICENSE", "--epochs", 3)
+    report = example(
+        tmp_path, "text", "--data", ROOT / "LICENSE", "--epochs", 3, "--out", tmp_path / "run"
+    )
+    assert (tmp_path / "run/model.pt2").exists()
     assert report["metrics"]["train/loss"][-1] < 3.2  # guessing gives 5.5
     assert len(report["samples"]) == 3
     assert (

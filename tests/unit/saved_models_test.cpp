@@ -54,6 +54,20 @@ TEST_CASE("a saved model gives the module's outputs at sizes that were never tra
   }
 }
 
+TEST_CASE("a model is saved from an example as long as its table of positions") {
+  struct Positioned : nn::Module {
+    Tensor forward(const Tensor& x) const {
+      return x + table.contiguous().slice(0, 0, x.size(1)) * table.detach().sum();
+    }
+    Tensor table = register_parameter("table", torch::randn({8, 4}));
+  } model;
+  const Folder folder;
+  tl::save_model(model, {torch::randn({1, 8, 4})}, folder / "m.pt2",
+                 {.varying = {{.dimension = 1}}});
+  const auto x = torch::randn({3, 5, 4});
+  CHECK(tl::Exported(folder / "m.pt2").forward(x).allclose(model.forward(x)));
+}
+
 TEST_CASE("LibTorch's attention and recurrent layers are saved, with their batch in dimension 1") {
   struct Sequences : nn::Module {
     std::tuple<Tensor, Tensor> forward(const Tensor& x, const Tensor& state) {

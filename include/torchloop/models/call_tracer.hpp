@@ -218,11 +218,11 @@ class CallTracer {
         put_on(tensor, entry->cover);
       }
     });
-    bool has_tensors = false;
+    std::unordered_set<const void*> passed;
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       for_each_tensor_in(arguments[i], [&](const torch::Tensor& tensor) {
         if (!tensor.defined()) return;
-        has_tensors = true;
+        passed.insert(tensor.unsafeGetTensorImpl());
         if (const auto found = hidden_.find(memory_of(tensor)); found != hidden_.end()) {
           shown.emplace_back(tensor, &found->second);
           put_on(tensor, found->second.memory);
@@ -237,7 +237,7 @@ class CallTracer {
     op.callBoxed(stack);
 
     const auto results = torch::jit::last(*stack, schema.returns().size());
-    if (!has_tensors && !draws && results.size() == 1 && results[0].isTensor()) {
+    if (passed.empty() && !draws && results.size() == 1 && results[0].isTensor()) {
       const auto& tensor = results[0].toTensor();
       if (schema.name().starts_with("aten::empty")) tensor.zero_();
       fresh_.insert_or_assign(memory_of(tensor),
@@ -251,8 +251,9 @@ class CallTracer {
         if (!tensor.defined()) return;
         const auto given =
             std::ranges::find_if(shown, [&](const auto& one) { return one.first.is_same(tensor); });
+        // A weight that comes back stays as it is, but a slice of all of it is a new value.
         if (given != shown.end()) given->second->slot = slot;
-        else if (!outside_.contains(identity_of(tensor))) hide(tensor, slot);
+        else if (!passed.contains(tensor.unsafeGetTensorImpl())) hide(tensor, slot);
       });
     }
     trace_.graph.nodes.push_back(std::move(node));
