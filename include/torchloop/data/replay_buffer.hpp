@@ -250,7 +250,7 @@ TORCHLOOP_INLINE void Ring::push(const Tensors& rows) {
 TORCHLOOP_INLINE Tensors Ring::gather(const torch::Tensor& indices) const {
   Tensors rows;
   rows.reserve(columns_.size());
-  const std::span picked(indices.const_data_ptr<std::int64_t>(),
+  const std::span picked(indices.data_ptr<std::int64_t>(),
                          static_cast<std::size_t>(indices.numel()));
   const bool are_held = std::ranges::all_of(
       picked, [held = size()](auto index) { return index >= 0 && index < held; });
