@@ -550,6 +550,12 @@ class _Call:
     afresh: bool = False
 
 
+# Large enough to show a hook that clips it.
+_LARGE_GRADIENT = 1000
+# The calls that were made, and the first one that differed with a message.
+_Comparison = tuple[list[_Call], tuple[_Call, str] | None]
+
+
 class _Check:
     """Makes the same calls of a model and of its graph, in one mode."""
 
@@ -563,16 +569,35 @@ class _Check:
         """Returns the archive's record. With `allows_two`, a size that is wrong at 1 starts at 2."""
         not_one: list[Any] = []
         while True:
-            calls, found = self._compare(not_one, contextlib.nullcontext)
-            if found and any(map(_may_draw, self._operators())):
-                calls, found = self._compare(not_one, _OrderlessDraws)
+            calls, found = self._compare(list(self._calls(not_one)))
             if not found:
-                shapes = [self.sizes.shapes(call.sizes) for call in calls]
-                return {"shapes": shapes, "not_one": [str(symbol) for symbol in not_one]}
+                return {
+                    "shapes": [self.sizes.shapes(call.sizes) for call in calls],
+                    "not_one": [str(symbol) for symbol in not_one],
+                    "must_stay_frozen": self._must_stay_frozen(),
+                }
             call, message = found
             if not (allows_two and call.ones):
                 raise ExportError(f"in {self.mode} mode, {call.when}, {message}")
             not_one += call.ones
+
+    def _must_stay_frozen(self) -> list[str]:
+        """The frozen parameters, unless the graph is right for a program that unfreezes them."""
+        frozen = {
+            name: x
+            for name, x in self.model.named_parameters(remove_duplicate=False)
+            if not x.requires_grad and (x.is_floating_point() or x.is_complex())
+        }
+        if not frozen:
+            return []
+        with contextlib.ExitStack() as stack, contextlib.suppress(RuntimeError):
+            for weight in frozen.values():
+                stack.callback(weight.requires_grad_, False)
+                weight.requires_grad_()
+            stack.callback(self.state.restore)
+            if not self._compare([[_Call(self.sizes.example, "unfrozen", _LARGE_GRADIENT)]])[1]:
+                return []
+        return list(frozen)
 
     def _operators(self) -> Iterator[Any]:
         for module in self.program.graph_module.modules():
@@ -593,8 +618,7 @@ class _Check:
         """Of each list, the first call that the model takes is made."""
         example = self.sizes.example
         yield [_Call(example, "on the example")]
-        # Large gradients show a hook that clips them.
-        yield [_Call(example, "on the second call", 1000)]
+        yield [_Call(example, "on the second call", _LARGE_GRADIENT)]
 
         def at(sizes: dict[Any, int]) -> str:
             return f"at the size {[x for x in self.sizes.shapes(sizes) if x]}"
@@ -606,15 +630,18 @@ class _Check:
                 when = "at a batch size of one row" if is_batch else at(sizes)
                 yield [_Call(sizes, when, float(is_batch), group)]
 
-    def _compare(
-        self, not_one: list[Any], draws: Callable[[], Any]
-    ) -> tuple[list[_Call], tuple[_Call, str] | None]:
-        """The calls that were made, and the first difference."""
+    def _compare(self, plan: list[list[_Call]]) -> _Comparison:
+        calls, found = self._compare_under(contextlib.nullcontext, plan)
+        if found and any(map(_may_draw, self._operators())):
+            return self._compare_under(_OrderlessDraws, plan)
+        return calls, found
+
+    def _compare_under(self, draws: Callable[[], Any], plan: list[list[_Call]]) -> _Comparison:
         before = _tensors(self.model)
         calls: list[_Call] = []
         # Each side runs from the same state. They share its memory, so one runs after the other.
         with draws():
-            expected = list(self._model_outcomes(not_one, before))
+            expected = list(self._model_outcomes(plan, before))
             self.state.restore()
             graph = _Graph(self.program, self.model)
             _refuse_shared_memory(graph.stored, {n for _, one in expected for n in one.changed})
@@ -637,7 +664,7 @@ class _Check:
         return calls, None
 
     def _model_outcomes(
-        self, not_one: list[Any], before: _Tensors
+        self, plan: list[list[_Call]], before: _Tensors
     ) -> Iterator[tuple[_Call, _Outcome]]:
         def forward(leaves: list[Any]) -> Any:
             args, kwargs = self.example.arguments(leaves)
@@ -646,7 +673,7 @@ class _Check:
         made: list[_Call] = []
         afresh = False
         weights = dict(self.model.named_parameters(remove_duplicate=False))
-        for choices in self._calls(not_one):
+        for choices in plan:
             for call in choices:
                 _seed(len(made))
                 values, drawn = _attributes(self.model), pickle.dumps(_host_random_state())

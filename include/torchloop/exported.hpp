@@ -266,12 +266,10 @@ TORCHLOOP_INLINE std::vector<torch::Tensor> Exported::forward(
   const auto device = detail::device_of(program, inputs);
   detail::move_constants(program, device);
   return detail::run_program(program, inputs,
-                             {device,
-                              [this](std::size_t module) {
+                             {device, [this](std::size_t module) {
                                 return module == 0 ? is_training()
                                                    : model_->modules[module]->is_training();
-                              }},
-                             rules_->untrainable);
+                              }});
 }
 
 TORCHLOOP_INLINE std::map<std::string, torch::Tensor> Exported::forward(

@@ -59,6 +59,8 @@ void train_exported(const Arguments& arguments) {
     if (module.key() == arguments.text("resting")) module.value()->eval();
     if (module.key() == arguments.text("waking")) module.value()->train();
   }
+  for (auto& weight : net->parameters())
+    weight.requires_grad_(weight.requires_grad() || arguments.number("unfreeze") != 0);
   const auto opt = rt.optimizer<tl::SGD>("opt", net, {.lr = 0.02, .momentum = 0.9});
   auto batches = batches_in(arguments.path("input"));
   // Under `sync=1` the processes split each batch, and one may get no rows.

@@ -206,6 +206,37 @@ def test_a_submodules_mode_that_the_graph_cannot_follow_is_refused(tmp_path):
     case.assert_as_in_python(case.train(outputs=1, resting="0.head"), "0.head")
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+class OnFrozenTable(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.table, self.head = nn.Embedding(5, 4).requires_grad_(False), nn.Linear(4, 2)
+        self.between = between
+
+    def forward(self, ids):
+        return self.head(self.between(self.table(ids)))
+
+
+@pytest.mark.parametrize("between", [torch.tanh, Reversed.apply])
+def test_a_weight_that_was_frozen_at_the_export_trains_as_in_python_or_not_at_all(
+    tmp_path, between
+):
+    inputs = lambda batch, _: {"ids": torch.randint(5, (batch,))}  # noqa: E731
+    case = Case(tmp_path, lambda: Architecture(OnFrozenTable(between), inputs, {"ids": (0,)}))
+    assert not case.architecture.model.table.weight.requires_grad
+    if between is torch.tanh:
+        case.architecture.model.requires_grad_()
+        case.assert_as_in_python(case.train(outputs=1, unfreeze=1))
+    else:
+        case.train("refused", unfreeze=1, status=1)
+        assert "table.weight was frozen at the export" in case.errors
+        case.assert_as_in_python(case.train(outputs=1))
+
+
 def test_a_frozen_norm_stays_so(tmp_path):
     case = Case(tmp_path, convolutional())
     case.architecture.model.body[1].eval()

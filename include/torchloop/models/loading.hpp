@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <torchloop/core/modes.hpp>
 #include <torchloop/models/program.hpp>
@@ -69,16 +70,30 @@ class ModelLoader {
     }
     // NOLINTBEGIN(bugprone-unchecked-optional-access): add_evaluation has set it
     for (const auto& [mode, program] :
-         {std::pair{"training", &model.program}, {"eval", &*model.for_evaluation}}) {
-      for (const auto& symbol : array_in(record.at(mode).at("not_one")))
-        program->rules.refuse_below_two(string_in(symbol));
-    }
+         {std::pair{"training", &model.program}, {"eval", &*model.for_evaluation}})
+      keep_to_check(*program, record.at(mode));
     // NOLINTEND(bugprone-unchecked-optional-access)
     return model;
   }
 
  private:
   using Source = ExportedProgram::Source;
+
+  /// Refuses the sizes and the gradients for which the export has found the graph wrong.
+  static void keep_to_check(ExportedProgram& program, const Json& check) {
+    for (const auto& symbol : array_in(check.at("not_one")))
+      program.rules.refuse_below_two(string_in(symbol));
+    const auto listed = check.value("must_stay_frozen", Json::array());
+    std::set<std::string> frozen;
+    for (const auto& name : array_in(listed)) frozen.insert(string_in(name));
+    for (auto& source : program.sources) {
+      if (source.kind != Source::Kind::parameter || !frozen.contains(source.name)) continue;
+      source.untrainable = std::make_shared<const std::string>(
+          "Exported: " + source.name +
+          " was frozen at the export, and with it unfrozen the graph does not match the model. To "
+          "train it, export the model with it unfrozen, which names the cause");
+    }
+  }
 
   static ExportedProgram read_program(const ReadRecord& read, bool switches,
                                       std::vector<std::string> modules) {

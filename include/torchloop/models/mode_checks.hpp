@@ -12,20 +12,20 @@ class ModeRules {
   /// Allows all.
   ModeRules() = default;
 
-  /// For one graph that nobody has compared with its model.
-  static ModeRules of_plain(const ExportedProgram& program, const std::string& name) {
+  /// For one graph that nobody has compared with its model. It makes its parameters untrainable.
+  static ModeRules of_plain(ExportedProgram& program, const std::string& name) {
     const std::string advice =
         ". Write the archive with torchloop.export(model, example, path) in Python. To run this "
-        "one "
-        "with a guess at its modes and gradients, give Exported .unchecked = true";
+        "one with a guess at its modes and gradients, give Exported .unchecked = true";
     ModeRules rules;
-    rules.untrainable = std::make_shared<const std::string>(
+    const auto untrainable = std::make_shared<const std::string>(
         "Exported: " + name +
         " is one forward pass, which does not say what the model's gradients "
         "are, so it cannot be trained" +
         advice + ". If it is not meant to train, freeze it");
     std::vector<std::string> acts(program.modes.acting.begin(), program.modes.acting.end());
-    for (const auto& source : program.sources) {
+    for (auto& source : program.sources) {
+      if (source.kind == ExportedProgram::Source::Kind::parameter) source.untrainable = untrainable;
       if (source.is_stored() && source.written) acts.push_back(source.name);
     }
     if (!acts.empty()) {
@@ -65,9 +65,6 @@ class ModeRules {
     }
     return count == 0;
   }
-
-  /// What a backward pass fails with where it reaches a parameter, or null.
-  std::shared_ptr<const std::string> untrainable;
 
  private:
   std::string not_evaluating_;

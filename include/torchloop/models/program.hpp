@@ -31,6 +31,8 @@ struct ExportedProgram {
     torch::Tensor tensor{};
     /// Whether Python's `state_dict` has it.
     bool persistent = kind < Kind::constant;
+    /// For a parameter whose gradient may not be the model's: what a backward pass fails with.
+    std::shared_ptr<const std::string> untrainable{};
   };
 
   Graph graph;
@@ -196,11 +198,10 @@ class ProgramReader {
   ExportedProgram program_;
 };
 
-/// Runs a program on a caller's inputs, and returns its `outputs`. With an `untrainable` message, a
-/// backward pass that reaches a parameter fails.
-inline std::vector<torch::Tensor> run_program(
-    const ExportedProgram& program, const std::vector<torch::Tensor>& given,
-    const GraphSetting& setting, const std::shared_ptr<const std::string>& untrainable = {}) {
+/// Runs a program on a caller's inputs, and returns its `outputs`.
+inline std::vector<torch::Tensor> run_program(const ExportedProgram& program,
+                                              const std::vector<torch::Tensor>& given,
+                                              const GraphSetting& setting) {
   using Kind = ExportedProgram::Source::Kind;
   GraphRun::Values inputs;
   inputs.reserve(program.graph.slots);
@@ -214,9 +215,8 @@ inline std::vector<torch::Tensor> run_program(
     const auto& tensor = source.is_stored() ? source.tensor : *next++;
     if (source.new_value) changed.emplace_back(tensor, *source.new_value);
     if (source.kind == Kind::integer) inputs.emplace_back(tensor.item<std::int64_t>());
-    else if (untrainable && source.kind == Kind::parameter && tensor.requires_grad() &&
-             torch::GradMode::is_enabled())
-      inputs.emplace_back(refusing_gradient(tensor, untrainable));
+    else if (source.untrainable && tensor.requires_grad() && torch::GradMode::is_enabled())
+      inputs.emplace_back(refusing_gradient(tensor, source.untrainable));
     // The backward pass may need the old values of one that changes.
     else inputs.emplace_back(source.new_value ? tensor.clone() : tensor);
   }
