@@ -62,6 +62,14 @@ Rows multiples(std::int64_t count, std::int64_t batch_size) {
   return Rows(tl::tensors(torch::arange(count).to(torch::kFloat) * 3), {.batch_size = batch_size});
 }
 
+struct OwnSamples {
+  static std::int64_t size() { return 4; }
+  tl::Batch get(std::int64_t index, torch::Generator&) const {
+    return {torch::full({}, index + 4 * rank, torch::kFloat)};
+  }
+  std::int64_t rank;
+};
+
 std::vector<tl::Batch> collected(const Summing& run, const Rows& data) {
   std::vector<tl::Batch> all;
   for (const auto& batch : run.rt.batches(data)) all.push_back(batch);
@@ -99,7 +107,7 @@ double distance_from_plain_recompute(const tl::Group& group, bool also_plain) {
 }
 
 void fit_batch_norm(const tl::Group& group, std::int64_t samples, const tl::FitOptions& options) {
-  const tl::Runtime rt({.device = "cpu", .group = group});
+  const tl::Runtime rt({.device = "cpu", .seed = 0, .group = group});
   const auto net = rt.model("net", nn::BatchNorm1d(2));
   tl::Trainer(rt, tl::supervised(net, rt.optimizer<tl::SGD>("opt", net), tl::mse))
       .fit(Rows(tl::tensors(torch::randn({samples, 2}), torch::randn({samples, 2})),
@@ -241,6 +249,19 @@ void shares(const Arguments& arguments) {
     run.fit(Rows(tl::tensors(rank == 0 ? torch::tensor({1.F, 2.F, 30.F, 40.F, 500.F})
                                        : torch::tensor({6.F})),
                  {.batch_size = 2, .shard = false}));
+  });
+  const auto own_data = [&](float apart) {
+    return Rows(tl::tensors(torch::tensor({1.F, 3.F + apart * static_cast<float>(rank)})),
+                {.batch_size = 2});
+  };
+  attempt("rounded_apart", [&](const Summing& run) { run.fit(own_data(3e-7F)); });
+  attempt("other_data", [&](const Summing& run) { run.fit(own_data(1)); });
+  attempt("other_data_in_own_loop", [&](const Summing& run) { collected(run, own_data(1)); });
+  attempt("other_size_in_own_loop",
+          [&](const Summing& run) { collected(run, multiples(4 + rank, 2)); });
+  attempt("other_samples", [&](const Summing& run) {
+    const tl::Loader data(OwnSamples{rank});
+    for (const auto& batch : run.rt.batches(data)) run.update(batch);
   });
   attempt(
       "fp16_overflow_on_one",

@@ -88,6 +88,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "in_turn": 3 + 12 + 1.5 + 7.5,
             "interleaved_alike": 2 * (3 + 12),
             "not_sharded": (1 + 2 + 6) / 3 + 35 + 500,
+            "rounded_apart": 2,
             "fp16_overflow_on_one": 3,
             "expanded_buffer": 5.5,
         }.items():
@@ -100,6 +101,10 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "copies_afterwards": "Give backward a .weight",
             "summed_lambda": "tl::WeightedMean",
             "resized_buffer": "rank 1 has net/cache Float[1002]",
+            "other_data": ".shard = false",
+            "other_data_in_own_loop": ".shard = false",
+            "other_samples": ".shard = false",
+            "other_size_in_own_loop": "rank 1 has a Loader of 5 samples",
             "batch_norm_share": "drop_last",
             "batch_norm_slice": "micro_batch",
         }.items():

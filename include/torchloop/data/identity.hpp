@@ -50,7 +50,11 @@ struct DataIdentity {
 /// for the device that holds them.
 DataIdentity identity_of_tensors(std::int64_t size, const std::vector<torch::Tensor>& tensors);
 
-/// A checksum of the tensors' shapes, and of up to 1,024 rows that are spread over each.
+/// Up to 1,024 rows that are spread over a tensor, on the CPU; or none of one that is sparse or
+/// empty.
+torch::Tensor some_rows_of(const torch::Tensor& tensor);
+
+/// A checksum of the tensors' shapes, and of some rows of each.
 std::string content_of(const std::vector<torch::Tensor>& tensors);
 
 }}}  // namespace torchloop::v1::detail
@@ -62,20 +66,25 @@ std::string content_of(const std::vector<torch::Tensor>& tensors);
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+TORCHLOOP_INLINE torch::Tensor some_rows_of(const torch::Tensor& tensor) {
+  if (!tensor.defined() || tensor.layout() != torch::kStrided || tensor.numel() == 0) return {};
+  const auto all = at::atleast_1d(tensor.detach());
+  const auto row_bytes = all.numel() / all.size(0) * all.element_size();
+  const auto rows = std::clamp<std::int64_t>((1 << 18) / row_bytes, 8, 1024);
+  return all.slice(0, 0, all.size(0), (all.size(0) - 1) / rows + 1)
+      .cpu()
+      .resolve_conj()
+      .resolve_neg()
+      .contiguous();
+}
+
 TORCHLOOP_INLINE std::string content_of(const std::vector<torch::Tensor>& tensors) {
   std::uint64_t hash = 0;
   const auto add = [&](std::int64_t number) { hash = derive_seed(hash, number); };
   for (const auto& tensor : tensors) {
-    if (!tensor.defined() || tensor.layout() != torch::kStrided || tensor.numel() == 0) continue;
+    const auto some = some_rows_of(tensor);
+    if (!some.defined()) continue;
     std::ranges::for_each(tensor.sizes(), add);
-    const auto all = at::atleast_1d(tensor.detach());
-    const auto row_bytes = all.numel() / all.size(0) * all.element_size();
-    const auto rows = std::clamp<std::int64_t>((1 << 18) / row_bytes, 8, 1024);
-    const auto some = all.slice(0, 0, all.size(0), (all.size(0) - 1) / rows + 1)
-                          .cpu()
-                          .resolve_conj()
-                          .resolve_neg()
-                          .contiguous();
     for (auto bytes = bytes_of(some); !bytes.empty();) {
       std::int64_t word = 0;
       bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&word), sizeof(word)));

@@ -82,9 +82,44 @@ struct LoaderState {
     };
   }
 
+  /// Tensors that show what the source holds, or none where it cannot be read without a trace.
+  std::vector<torch::Tensor> some_samples() {
+    if constexpr (is_instance<S, TensorSource>) {
+      return tensors_of(*source);
+    } else if constexpr (is_instance<S, ReplayBuffer>) {
+      return {};
+    } else {
+      if (samples() == 0 || has_own_random) return {};
+      const auto random = random_state(torch::kCPU);
+      std::vector<torch::Tensor> some;
+      try {
+        const SampleRows<S> read_rows{source, {}};
+        for (std::int64_t i = 0, count = samples(); i < count; i += count / 8 + 1) {
+          auto batch = read_rows(i, 1);
+          std::ranges::move(slots_of(batch), std::back_inserter(some));
+        }
+        auto again = read_rows(0, 1);
+        const auto first = slots_of(again);
+        has_own_random =
+            some.size() < first.size() ||
+            content_of(first) != content_of({some.begin(), some.begin() + std::ssize(first)});
+      } catch (const std::exception&) {
+        some.clear();  // it reaches the caller in its batch's place
+      }
+      if (!has_own_random && random.get("cpu").equal(random_state(torch::kCPU).get("cpu")))
+        return some;
+      set_random_state(torch::kCPU, random);  // the source may draw from LibTorch's own generator
+      return {};
+    }
+  }
+
   std::shared_ptr<S> source;
   LoaderOptions options;
   LoaderCursor cursor;
+  /// Whether the source has given two different samples for one index.
+  bool has_own_random = false;
+  /// Whether all processes were found to have this data.
+  bool is_checked = false;
 };
 
 /// A `Loader` as a stream of `B`. It goes straight to any position.
@@ -130,45 +165,24 @@ class LoaderStream final : public BatchStream {
 
   DataIdentity identity() const override {
     if constexpr (is_instance<S, TensorSource>) {
-      return identity_of_source(*loader_->source);
+      return identity_of_tensors(loader_->samples(), tensors_of(*loader_->source));
     } else {
       return {typeid(S).name() + (' ' + std::to_string(loader_->samples())), loader_->source};
     }
   }
 
   std::string content() const override {
-    const auto samples = loader_->samples();
-    if constexpr (is_instance<S, TensorSource>) {
-      auto state = Access::state(*loader_->source);
-      auto all = slots_of(state.data);
-      all.push_back(state.rows);
-      return content_of(all);
-    } else if constexpr (is_instance<S, ReplayBuffer>) {
-      return {};
-    } else {
-      if (samples == 0) return {};
-      const auto random = random_state(torch::kCPU);
-      std::vector<torch::Tensor> some;
-      try {
-        const SampleRows<S> read{loader_->source, {}};
-        for (std::int64_t i = 0; i < samples; i += samples / 8 + 1) {
-          auto batch = read(i, 1);
-          std::ranges::move(slots_of(batch), std::back_inserter(some));
-        }
-        // A source with random numbers of its own gives another sample each time.
-        auto again = read(0, 1);
-        const auto first = slots_of(again);
-        if (some.size() < first.size() ||
-            content_of(first) != content_of({some.begin(), some.begin() + std::ssize(first)}))
-          some.clear();
-      } catch (const std::exception&) {
-        some.clear();  // it reaches the caller in its batch's place
-      }
-      if (random.get("cpu").equal(random_state(torch::kCPU).get("cpu")))
-        return some.empty() ? "" : text_of(samples, ' ', content_of(some));
-      set_random_state(torch::kCPU, random);  // the source draws from LibTorch's own generator
-      return {};
-    }
+    const auto some = loader_->some_samples();
+    if (some.empty()) return {};
+    return is_instance<S, TensorSource> ? content_of(some)
+                                        : text_of(loader_->samples(), ' ', content_of(some));
+  }
+
+  void check_once_if_sharded(
+      c10::function_ref<void(const std::vector<torch::Tensor>&)> check) override {
+    if (!sharded() || loader_->is_checked) return;
+    check(loader_->some_samples());
+    loader_->is_checked = true;
   }
 
   bool sharded() const override { return loader_->options.shard; }

@@ -57,12 +57,13 @@ TensorSource<B> tensors(const torch::Tensor& first, const Columns&... columns) {
 
 namespace detail {
 
+/// Its columns, and then a subset's rows.
 template <class B>
-DataIdentity identity_of_source(const TensorSource<B>& source) {
+std::vector<torch::Tensor> tensors_of(const TensorSource<B>& source) {
   auto state = Access::state(source);
   auto all = slots_of(state.data);
   all.push_back(state.rows);
-  return identity_of_tensors(state.size, all);
+  return all;
 }
 
 /// Reads whole batches of a `TensorSource`: one gather a tensor, or a slice when unshuffled.

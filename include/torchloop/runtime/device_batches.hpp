@@ -6,6 +6,7 @@
 #include <torchloop/data/batch_stream.hpp>
 #include <torchloop/device/upload.hpp>
 #include <torchloop/distributed/replica.hpp>
+#include <torchloop/runtime/same_data.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
@@ -39,6 +40,7 @@ class DeviceBatches {
         next_(on_device([&stream] { return stream.next(); }, device,
                         /*read_ahead=*/stream.feed() == nullptr)) {
     const CurrentDevice current(device);
+    require_same_data(stream, collectives);
     reached_position_ = stream.open(from, {collectives.rank(), collectives.size()}, device);
   }
 

@@ -98,6 +98,7 @@ class Fit {
       return check_choices();
     trainer_->callbacks.forget_loaded();
     if (trainer_->collectives().several()) trainer_->replica().align(settings());
+    for (const auto& [prefix, data] : fit_.valid) require_same_data(*data, trainer_->collectives());
     const bool same_data = compare_training_data();
     if (fit_.past.restored || fit_.is_unfinished) keep_origins(true);
     if (fit_.past.journal != nullptr) trainer_->runtime_state().changes.note_fit_start();
