@@ -40,6 +40,14 @@ int create_trainer(tl_trainer* made, const char* model, const char* source, cons
   });
 }
 
+template <class Work>
+int in_turn(tl_trainer trainer, const Work& work) {
+  return Trainers::use(trainer, [&](Training& own) {
+    const auto turn = own.take_turn();
+    work(own);
+  });
+}
+
 template <class T>
 void give(T* place, T value) {
   if (place != nullptr) *place = value;
@@ -48,6 +56,7 @@ void give(T* place, T value) {
 }}  // namespace bindings
 
 using bindings::give;
+using bindings::in_turn;
 using bindings::Network;
 using bindings::Predictors;
 using bindings::Trainers;
@@ -68,52 +77,49 @@ int tl_trainer_destroy(tl_trainer trainer) { return Trainers::destroy(trainer); 
 
 int tl_trainer_step(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
                     int targets, double* loss) {
-  return Trainers::use(trainer,
-                       [&](Training& own) { give(loss, own.step(x, inputs, y, targets)); });
+  return in_turn(trainer, [&](Training& own) { give(loss, own.step({x, inputs, y, targets})); });
 }
 
 int tl_trainer_evaluate(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
                         int targets, double* loss) {
-  return Trainers::use(trainer,
-                       [&](Training& own) { give(loss, own.evaluate(x, inputs, y, targets)); });
+  return in_turn(trainer,
+                 [&](Training& own) { give(loss, own.evaluate({x, inputs, y, targets})); });
 }
 
 int tl_trainer_push(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
                     int targets) {
-  return Trainers::use(trainer, [&](Training& own) { own.push(x, inputs, y, targets); });
+  return in_turn(trainer, [&](Training& own) { own.push({x, inputs, y, targets}); });
 }
 
 int tl_trainer_train(tl_trainer trainer, double* loss) {
-  return Trainers::use(trainer, [&](Training& own) { give(loss, own.train()); });
+  return in_turn(trainer, [&](Training& own) { give(loss, own.train()); });
 }
 
 int tl_trainer_predict(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
                        int outputs) {
-  return Trainers::use(trainer, [&](Training& own) { own.network.predict(x, inputs, y, outputs); });
+  return in_turn(trainer, [&](Training& own) { own.network.predict(x, inputs, y, outputs); });
 }
 
 int tl_trainer_jacobian(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* slopes) {
-  return Trainers::use(trainer, [&](Training& own) { own.network.jacobian(x, inputs, slopes); });
+  return in_turn(trainer, [&](Training& own) { own.network.jacobian(x, inputs, slopes); });
 }
 
 int tl_trainer_counts(tl_trainer trainer, tl_counts* counts) {
-  return Trainers::use(trainer, [&](const Training& own) { give(counts, own.counts()); });
+  return in_turn(trainer, [&](const Training& own) { give(counts, own.counts()); });
 }
 
 int tl_trainer_keep(tl_trainer trainer, const char* name, const tl_array* array) {
-  return Trainers::use(trainer, [&](Training& own) { own.keep(name, array); });
+  return in_turn(trainer, [&](Training& own) { own.keep(name, array); });
 }
 
 int tl_trainer_resume(tl_trainer trainer, int* found) {
-  return Trainers::use(trainer, [&](Training& own) { give(found, own.resume() ? 1 : 0); });
+  return in_turn(trainer, [&](Training& own) { give(found, own.resume() ? 1 : 0); });
 }
 
-int tl_trainer_save(tl_trainer trainer) {
-  return Trainers::use(trainer, std::mem_fn(&Training::save));
-}
+int tl_trainer_save(tl_trainer trainer) { return in_turn(trainer, std::mem_fn(&Training::save)); }
 
 int tl_trainer_write_model(tl_trainer trainer, const char* path) {
-  return Trainers::use(trainer, [&](const Training& own) { own.write_model(path); });
+  return in_turn(trainer, [&](const Training& own) { own.write_model(path); });
 }
 
 int tl_predictor_create(tl_predictor* made, const char* model, const char* settings) {

@@ -36,6 +36,19 @@ struct KeptArray {
   std::int64_t ranks;
 };
 
+/// Trials that share a directory would otherwise all go on from the first one.
+struct KeptSeed {
+  void save(tl::State& state) const { state.set("value", seed); }
+
+  void load(const tl::State& state) const {
+    const auto saved = state.get<std::uint64_t>("value");
+    require(saved == seed, "the checkpoint has the \"seed\" ", saved, ", and these settings ", seed,
+            ". Give each seed a \"checkpoints.directory\" of its own");
+  }
+
+  std::uint64_t seed;
+};
+
 inline constexpr auto advice_on_divergence =
     ": training has diverged, and nothing more is saved. Start again from the last checkpoint, "
     "with a lower \"optimizer.lr\" or with \"clip_norm\"";

@@ -4,6 +4,7 @@
 #include <torchloop/exported.hpp>
 
 #include "c/arrays.hpp"
+#include "c/own_random.hpp"
 #include "c/settings.hpp"
 
 namespace bindings {
@@ -53,6 +54,7 @@ class Network {
     }
     if (predictors_.size() == most_shapes) predictors_.pop_front();
     // Making one runs the model. A resumed run does that at another time, so it must draw nothing.
+    const auto paused = OwnRandom::pause_trainers();
     auto generator = at::globalContext().defaultGenerator(device);
     const auto back =
         c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });

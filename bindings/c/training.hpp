@@ -2,8 +2,8 @@
 
 #include <torchloop/compiled.hpp>
 
+#include "c/batches.hpp"
 #include "c/checkpoints.hpp"
-#include "c/network.hpp"
 
 namespace bindings {
 
@@ -16,11 +16,12 @@ class Training {
       : settings_(std::move(settings)),
         rt_({.device = settings_.device,
              .precision = settings_.precision,
-             .seed = settings_.seed,
              .group = group,
              .deterministic = settings_.deterministic}),
         network(loaded_on_all(path)),
         source_(std::filesystem::absolute(path)) {
+    random_.start(rt_.device(), settings_.seed);
+    rt_.track("seed", std::make_shared<KeptSeed>(KeptSeed{settings_.seed}));
     if (settings_.schedule) opt_.schedule(settings_.schedule);
     if (settings_.clip_norm) opt_.clip_norm(*settings_.clip_norm);
     if (settings_.clip_value) opt_.clip_value(*settings_.clip_value);
@@ -37,42 +38,44 @@ class Training {
     if (settings_.progress) trainer_.add(tl::Progress());
     if (!settings_.csv.empty()) trainer_.add(tl::CsvLog(settings_.csv));
     if (!settings_.tensorboard.empty()) trainer_.add(tl::TensorBoardLog(settings_.tensorboard));
+    first_turn_.unlock();
   }
 
-  double step(const tl_array* x, int inputs, const tl_array* y, int targets) {
-    Arrays arrays;
+  /// Each call is to hold one.
+  [[nodiscard]] OwnRandom::Turn take_turn() { return random_.take_turn(); }
+
+  double step(const GivenBatch& given) {
+    const Tensors* batch = nullptr;
     on_all([&] {
-      read_batch(arrays, x, inputs, y, targets);
-      if (!std::ranges::all_of(batch_, is_surely_finite)) require_finite_loss();
+      batch = &batches_.read(given);
+      if (!std::ranges::all_of(*batch, is_surely_finite)) require_finite_loss(*batch);
     });
-    const auto released = c10::make_scope_exit([&] { release(arrays); });
-    return update(batch_);
+    const auto released = c10::make_scope_exit([&] { batches_.release(); });
+    return update(*batch);
   }
 
-  double evaluate(const tl_array* x, int inputs, const tl_array* y, int targets) {
+  double evaluate(const GivenBatch& given) {
     double loss = 0, rows = 0;
     on_all([&] {
-      Arrays arrays;
-      read_batch(arrays, x, inputs, y, targets);
-      if (batch_[0].size(0) == 0) return;
-      loss = loss_in_eval_mode();
-      rows = static_cast<double>(batch_[0].size(0));
+      const auto& batch = batches_.read(given);
+      if (batch[0].size(0) == 0) return;
+      loss = loss_in_eval_mode(batch);
+      rows = static_cast<double>(batch[0].size(0));
     });
     return mean_over_ranks(loss, rows);
   }
 
-  void push(const tl_array* x, int inputs, const tl_array* y, int targets) {
-    Arrays arrays;
-    read_batch(arrays, x, inputs, y, targets);
+  void push(const GivenBatch& given) {
+    const auto& batch = batches_.read(given);
     const auto is_harmless = [](const auto& tensor) {
       return tensor.is_floating_point() && is_surely_finite(tensor);
     };
-    if (batch_[0].size(0) > 0) {
+    if (batch[0].size(0) > 0) {
       // A NaN or a wrong index would stay in the buffer, and fail whenever it is drawn.
-      if (!std::ranges::all_of(batch_, is_harmless)) require_finite_loss();
-      replay().push(batch_);
+      if (!std::ranges::all_of(batch, is_harmless)) require_finite_loss(batch);
+      replay().push(batch);
     }
-    release(arrays);
+    batches_.release();
     has_pushed_ = true;
   }
 
@@ -172,46 +175,6 @@ class Training {
     return *replay_;
   }
 
-  void release(const Arrays& arrays) const {
-    for (const auto& array : arrays) array.release(rt_.device());
-  }
-
-  /// Checks the arrays, and has `batch_` hold them: the inputs, and then the targets.
-  void read_batch(Arrays& arrays, const tl_array* x, int inputs, const tl_array* y, int targets) {
-    append(arrays, x, inputs, "input");
-    append(arrays, y, targets, "target");
-    const auto count = network.has_own_loss ? arrays.size() : static_cast<std::size_t>(inputs);
-    const auto rows = network.require_inputs(arrays, count);
-    const auto* outputs = network.has_own_loss ? nullptr : &network.predictor_for(arrays).outputs();
-    require(outputs == nullptr || targets == std::ssize(*outputs), "the model has ",
-            outputs != nullptr ? outputs->size() : 0, " outputs, and was given ", targets,
-            " targets");
-    batch_.resize(arrays.size());
-    for (std::size_t i = 0; i < arrays.size(); ++i) {
-      const auto dtype = i < count ? network.inputs[i].dtype
-                                   : require_target(arrays[i], (*outputs)[i - count], rows);
-      if (arrays[i].dtype != dtype || !arrays[i].take_over(batch_[i]))
-        batch_[i] = arrays[i].read(dtype, rt_.device());
-      if (i < count || dtype != at::kLong || rows == 0 || !classifies_) continue;
-      const auto classes = (*outputs)[i - count].shape[0];
-      arrays[i].check(
-          ((batch_[i].clamp(0, classes - 1) == batch_[i]) | (batch_[i] == -100)).all().item<bool>(),
-          "must have classes from 0 to ", classes - 1, ", or -100 for none");
-    }
-  }
-
-  /// Returns the type that the loss takes.
-  torch::Dtype require_target(Array& target, const tl::RowType& output, std::int64_t rows) const {
-    const bool has_classes =
-        classifies_ && !c10::isFloatingType(target.dtype) && !output.shape.empty();
-    target.check(has_classes || !classifies_ || output.shape.empty() ||
-                     target.size != rows * output.size / output.shape[0] ||
-                     target.size == rows * output.size,
-                 "has real numbers, and classes must be integers");
-    target.require_rows(c10::IntArrayRef(output.shape).slice(has_classes ? 1 : 0), rows);
-    return has_classes ? at::kLong : output.dtype;
-  }
-
   /// Of several outputs, the sum of their losses.
   torch::Tensor loss_of(const Tensors& batch) const {
     const auto targets = batch.begin() + std::ssize(network.inputs);
@@ -232,8 +195,7 @@ class Training {
     return total;
   }
 
-  double loss_in_eval_mode() const {
-    auto batch = batch_;
+  double loss_in_eval_mode(Tensors batch) const {
     for (auto& tensor : batch)
       tensor = tensor.to(rt_.device(), /*non_blocking=*/false, /*copy=*/true);
     const auto scope = rt_.evaluating();
@@ -241,8 +203,8 @@ class Training {
   }
 
   /// The model itself decides, since it may mask a NaN.
-  void require_finite_loss() const {
-    require(std::isfinite(loss_in_eval_mode()),
+  void require_finite_loss(const Tensors& batch) const {
+    require(std::isfinite(loss_in_eval_mode(batch)),
             "the arrays have a NaN or an infinity, or give a loss that is one");
   }
 
@@ -331,8 +293,9 @@ class Training {
 
   static constexpr std::int64_t never = INT64_MAX / 4;
 
+  OwnRandom random_;
+  OwnRandom::Turn first_turn_ = random_.take_turn();
   Settings settings_;
-  bool classifies_ = settings_.loss == "cross_entropy";
   tl::Runtime rt_;
 
  public:
@@ -346,8 +309,7 @@ class Training {
       {},
       at::device(rt_.device())
           .dtype(at::promote_types(at::kFloat, network.model->parameters().at(0).scalar_type())));
-  /// The latest batch, whose tensors serve again for arrays of the same shapes.
-  Tensors batch_;
+  BatchReader batches_{network, /*classifies=*/settings_.loss == "cross_entropy"};
   tl::Run* run_ = nullptr;
   HostCheckpoints* checkpoints_ = nullptr;
   bool has_started_ = false, is_in_fit_ = false, has_pushed_ = false, has_failed_to_resume_ = false,

@@ -2,6 +2,7 @@
 
 #include <torchloop.h>
 
+#include <future>
 #include <random>
 #include <torchloop/exported.hpp>
 
@@ -272,6 +273,41 @@ TEST_CASE("a run with a replay buffer, dropout and the host's own arrays resumes
   run(broken, 10, false);
   run(broken, 16, true);
   CHECK(run(broken, 25, true).equal(run(whole, 25, false)));
+}
+
+TEST_CASE("a trainer draws the same numbers beside other trainers, also on other threads") {
+  const auto x = rows_of(4, 3), y = rows_of(4, 2);
+  const auto losses = [&](int seed, const std::function<void()>& between_steps) {
+    const auto settings = R"({"device": "cpu", "seed": )" + std::to_string(seed) + '}';
+    const auto in = array_of(x), out = array_of(y);
+    std::vector<double> found(20, std::nan(""));
+    tl_trainer trainer = nullptr;
+    tl_trainer_create(&trainer, "noisy.pt2", settings.c_str(), nullptr);
+    for (auto& loss : found) {
+      tl_trainer_step(trainer, &in, 1, &out, 1, &loss);
+      between_steps();
+    }
+    tl_trainer_destroy(trainer);
+    return found;
+  };
+  const auto alone = [&](int seed) { return losses(seed, [] {}); };
+  const auto first = alone(1), second = alone(2);
+  CHECK(first != second);
+  CHECK(first == losses(1, [&] { Host(by_sgd, "noisy.pt2").step(x, y); }));
+  auto beside = std::async(std::launch::async, alone, 2);
+  CHECK(first == alone(1));
+  CHECK(second == beside.get());
+}
+
+TEST_CASE("a directory of another seed is refused") {
+  const Folder folder;
+  const auto settings = [&](const std::string& seed) {
+    return R"({"device": "cpu", "seed": )" + seed + R"(, "checkpoints": {"directory": ")" +
+           (folder / "run").string() + "\"}}";
+  };
+  REQUIRE(tl_trainer_save(Host(settings("1")).trainer) == 0);
+  CHECK_THAT(outcome(tl_trainer_resume(Host(settings("2")).trainer, nullptr)),
+             ContainsSubstring("\"seed\" 1"));
 }
 
 TEST_CASE("arrays on a device are used where they lie, in the order of the host's stream") {
