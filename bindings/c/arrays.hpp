@@ -3,6 +3,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <cstring>
 #include <numeric>
 #include <span>
 #include <torchloop/predictor.hpp>
@@ -14,13 +15,28 @@ namespace bindings {
 
 using Tensors = std::vector<torch::Tensor>;
 
+[[gnu::noinline]] inline bool has_finite_sum(const torch::Tensor& tensor) {
+  return !tensor.is_floating_point() || std::isfinite(tensor.sum().item<double>());
+}
+
 /// It is not sure where the sum overflows.
-inline bool is_surely_finite(const torch::Tensor& tensor) {
+[[gnu::flatten]] inline bool is_surely_finite(const torch::Tensor& tensor) {
   const auto& own = *tensor.unsafeGetTensorImpl();
   if (own.dtype() != at::kFloat || !own.is_cpu() || !own.is_contiguous() || own.numel() > 4096)
-    return !tensor.is_floating_point() || std::isfinite(tensor.sum().item<double>());
-  const auto* first = static_cast<const float*>(own.data());
-  return std::isfinite(std::reduce(first, first + own.numel()));
+    return has_finite_sum(tensor);
+  using Four = float __attribute__((vector_size(4 * sizeof(float))));
+  Four sums{}, next;
+  const auto *value = static_cast<const float*>(own.data()), *end = value + own.numel();
+  for (; end - value >= 4; value += 4) {
+    std::memcpy(&next, value, sizeof(next));
+    sums += next;
+  }
+  return std::isfinite(std::accumulate(value, end, sums[0] + sums[1] + sums[2] + sums[3]));
+}
+
+/// Unlike `==`, it calls no function for so few numbers.
+inline bool same_sizes(c10::IntArrayRef a, c10::IntArrayRef b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), std::equal_to());
 }
 
 /// A host's array, with its dimensions in PyTorch's order. `role` and `number` name it in messages.
@@ -92,16 +108,6 @@ class Array {
   torch::Tensor read(torch::Dtype wanted, torch::Device device) const {
     const auto values = view(device);
     return (backward().empty() ? values : values.flip(backward())).to(wanted);
-  }
-
-  /// Has a tensor that `read` gave for an earlier array lie on this one, if they are alike.
-  bool take_over(const torch::Tensor& tensor) const {
-    if (!tensor.defined() || !tensor.is_cpu() || !is_plain(tensor.scalar_type()) ||
-        tensor.sizes() != c10::IntArrayRef(shape) || !tensor.is_contiguous() ||
-        tensor.storage().resizable() || tensor.storage().use_count() > 2)
-      return false;
-    tensor.storage().set_data_ptr_noswap({given_->data, at::kCPU});
-    return true;
   }
 
   void write(const torch::Tensor& values, torch::Device device) const {

@@ -46,7 +46,7 @@ class Network {
   const tl::Predictor& predictor_for(const Arrays& arrays) {
     for (const auto& predictor : predictors_) {
       const auto is_alike = [](const tl::RowType& row, const Array& array) {
-        return array.row_shape() == row.shape;
+        return same_sizes(array.row_shape(), row.shape);
       };
       if (std::equal(predictor.inputs().begin(), predictor.inputs().end(), arrays.begin(),
                      is_alike))

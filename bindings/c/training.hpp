@@ -268,7 +268,7 @@ class Training {
       trainer_.step(batch);
       if (rows > 0)
         loss = latest_loss_.is_cpu() && latest_loss_.scalar_type() == at::kFloat
-                   ? *latest_loss_.data_ptr<float>()
+                   ? *static_cast<const float*>(latest_loss_.const_data_ptr())
                    : latest_loss_.item<double>();
       loss = mean_over_ranks(loss, rows);
       // These two have skipped such an update.

@@ -36,8 +36,8 @@ class CacheEntry {
         "the step changes one of the two. Give it a clone()");
   }
 
+  /// For inputs that have passed `require_apart`.
   void run_plan(const Tensors& inputs) const {
-    require_apart(inputs);
     for (const auto& action : host_.before) action();
     try {
       plan_->run(inputs);
@@ -155,7 +155,7 @@ class CacheEntry {
            });
   }
 
-  bool shares_memory(const Tensors& inputs) const {
+  [[gnu::flatten]] bool shares_memory(const Tensors& inputs) const {
     if (apart_from_inputs_.empty() && !writes_to_input_) return false;
     for (auto input = inputs.begin(); input != inputs.end(); ++input) {
       const auto overlaps = [extent = Extent::of(*input)](const auto& other) {

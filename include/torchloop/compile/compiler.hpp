@@ -93,14 +93,14 @@ class Compiler {
   static constexpr std::int64_t warm_ups = 3, checks_in_a_row = 8, longest_gap = 2000;
   static constexpr std::size_t most_keys = 32;
 
-  static void add_layouts(Key& key, const Tensors& inputs) {
+  [[gnu::flatten]] static void add_layouts(Key& key, const Tensors& inputs) {
     for (const auto& tensor : inputs) {
       key.push_back(tensor.defined() ? tensor.dim() : -1);
       if (!tensor.defined()) continue;
       key.push_back(8 * static_cast<std::int64_t>(tensor.scalar_type()) +
                     4 * tensor.requires_grad() + 2 * tensor.is_neg() + tensor.is_conj());
-      key.append(tensor.sizes().begin(), tensor.sizes().end());
-      key.append(tensor.strides().begin(), tensor.strides().end());
+      for (const auto size : tensor.sizes()) key.push_back(size);
+      for (const auto stride : tensor.strides()) key.push_back(stride);
     }
   }
 
@@ -153,8 +153,13 @@ class Compiler {
                                   /*warms_up=*/!is_warm);
       return false;
     }
-    if (call.are_lent && entry.needs_copies_of(call.inputs)) entry.run_plan(call.writable_inputs());
-    else entry.run_plan(call.inputs);
+    if (entry.needs_copies_of(call.inputs)) {
+      const auto own = call.writable_inputs();
+      entry.require_apart(own);
+      entry.run_plan(own);
+    } else {
+      entry.run_plan(call.inputs);
+    }
     return true;
   }
 

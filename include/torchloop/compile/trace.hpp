@@ -156,7 +156,7 @@ inline void point_at_nothing(const c10::Storage& storage) {
 }
 
 /// Has `storage` use the memory of a tensor, from its first element on.
-inline void point_at(const c10::Storage& storage, const torch::Tensor& tensor) {
+[[gnu::flatten]] inline void point_at(const c10::Storage& storage, const torch::Tensor& tensor) {
   point_at(storage, tensor.storage(),
            static_cast<std::size_t>(tensor.storage_offset() * tensor.element_size()));
 }

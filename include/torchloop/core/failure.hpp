@@ -16,7 +16,7 @@ class Failure : public std::runtime_error {
 namespace detail {
 
 template <class... Parts>
-[[noreturn]] void fail(const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Failure(text_of(parts...));
 }
 

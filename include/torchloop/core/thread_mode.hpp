@@ -47,14 +47,11 @@ template <class Visit>
 std::function<bool()> unchanged(const Visit& visit) {
   std::vector<std::int64_t> numbers;
   visit([&](std::int64_t number) { numbers.push_back(number); });
-  return [visit, numbers] {
-    std::size_t next = 0;
-    bool same = true;
-    visit([&](std::int64_t number) {
-      same = same && next < numbers.size() && numbers[next] == number;
-      ++next;
-    });
-    return same && next == numbers.size();
+  return [visit, numbers]() __attribute__((flatten)) {
+    const auto *next = numbers.data(), *end = next + numbers.size();
+    std::int64_t difference = 0;
+    visit([&](std::int64_t number) { difference |= next == end ? 1 : *next++ ^ number; });
+    return difference == 0 && next == end;
   };
 }
 

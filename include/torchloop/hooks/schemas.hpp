@@ -25,7 +25,7 @@ inline bool draws_numbers(const c10::OperatorHandle& op, c10::ArrayRef<c10::IVal
 }
 
 /// Whether a tensor is all in one piece of memory, with strides.
-inline bool is_plain(const at::Tensor& tensor) {
+[[gnu::flatten]] inline bool is_plain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
          tensor.has_storage();
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <string>
 #include <string_view>
@@ -124,7 +126,8 @@ struct Tally {
     }
   }
 
-  std::vector<Entry> entries;
+  /// With room for the usual few, since `Trainer::step` returns a copy.
+  c10::SmallVector<Entry, 2> entries;
 };
 
 }  // namespace detail

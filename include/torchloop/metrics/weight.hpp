@@ -26,6 +26,10 @@ inline Weight kept_by(LateAction& action, Weight weight) {
   return weight;
 }
 
-inline Weight as_usual(Weight weight) { return weight.count = as_usual(weight.count), weight; }
+[[gnu::flatten]] inline Weight as_usual(const Weight& kept) {
+  auto weight = kept;
+  if (!kept.count.on_host()) weight.count = as_usual(kept.count);
+  return weight;
+}
 
 }}}  // namespace torchloop::v1::detail

@@ -55,10 +55,7 @@ class Descent {
                        (!gradients.front().is_cpu() && (is_fused_ || compiles));
     if (!clips && !clip_and_wait(gradients, nullptr)) return;
     if (!compiles) return step(gradients, clips);
-    Compiler::Key key;
-    for (const auto& group : optimizer_.param_groups()) {
-      for (const auto& parameter : group.params()) key.push_back(address_of(parameter.grad()));
-    }
+    auto key = places_of_gradients();
     compiler->run(key, {{}, /*are_lent=*/false, [&] { return as_function(gradients, clips); }});
   }
 
@@ -95,17 +92,17 @@ class Descent {
     std::vector<double> values = std::vector<double>(most_in_a_recording);
   };
 
-  /// What a plan knows a tensor by. On a CPU it follows a storage to other memory.
-  [[gnu::always_inline]] static std::int64_t address_of(const torch::Tensor& tensor) {
-    const auto& own = *tensor.unsafeGetTensorImpl();
-    if (!tensor.defined()) return 0;
-    if (!own.is_cpu()) return reinterpret_cast<std::intptr_t>(tensor.const_data_ptr());
-    return reinterpret_cast<std::intptr_t>(own.unsafe_storage().unsafeGetStorageImpl()) ^
-           (own.storage_offset() << 32);
+  [[gnu::flatten]] Compiler::Key places_of_gradients() const {
+    Compiler::Key key;
+    for (const auto& group : optimizer_.param_groups()) {
+      for (const auto& parameter : group.params())
+        key.push_back(place_of(parameter.mutable_grad()));
+    }
+    return key;
   }
 
   /// On a CPU, a larger update is all arithmetic, and its recording would copy all its state.
-  bool gains_from_a_plan(const Tensors& gradients) const {
+  [[gnu::flatten]] bool gains_from_a_plan(const Tensors& gradients) const {
     std::int64_t elements = 0;
     for (const auto& gradient : gradients) elements += gradient.numel();
     return !replica_.device.is_cpu() || elements <= 1 << 18;
@@ -221,11 +218,10 @@ class Descent {
                                    .first(std::min(groups, optimizer_.param_groups().size()))) {
         one(reinterpret_cast<std::intptr_t>(&group.options()));
         for (const auto& parameter : group.params()) {
-          one(address_of(parameter));
+          one(place_of(parameter));
           const auto state = optimizer_.state().find(parameter.unsafeGetTensorImpl());
           if (state != optimizer_.state().end())
-            own_->visit_tensors(*state->second,
-                                [&](const torch::Tensor& tensor) { one(address_of(tensor)); });
+            one(static_cast<std::int64_t>(own_->places_of(*state->second)));
         }
       }
     };

@@ -61,8 +61,7 @@ class FusedOptimizer : public detail::OwnOptimizer {
   void update_group(torch::optim::OptimizerParamGroup& group, const Number& rate,
                     const torch::Tensor& skip) override;
   bool takes_rate_as_tensor() const override { return true; }
-  void visit_tensors(const torch::optim::OptimizerParamState& state,
-                     c10::function_ref<void(const torch::Tensor&)> visit) const override;
+  std::uint64_t places_of(const torch::optim::OptimizerParamState& state) const override;
 
   c10::OperatorHandle kernel_;
 };
@@ -118,14 +117,13 @@ TORCHLOOP_INLINE void FusedOptimizer::update_group(torch::optim::OptimizerParamG
   for (const auto& [parameter, stand_in] : stand_ins) parameter.copy_(stand_in);
 }
 
-TORCHLOOP_INLINE void FusedOptimizer::visit_tensors(
-    const torch::optim::OptimizerParamState& state,
-    c10::function_ref<void(const torch::Tensor&)> visit) const {
+[[gnu::flatten]] TORCHLOOP_INLINE std::uint64_t FusedOptimizer::places_of(
+    const torch::optim::OptimizerParamState& state) const {
+  std::uint64_t checksum = 0;
   const auto& own = static_cast<const detail::FusedState&>(state);
-  for (const auto* tensor :
-       {&own.step, &own.exp_avg, &own.exp_avg_sq, &own.max_exp_avg_sq, &own.momentum_buffer}) {
-    if (tensor->defined()) visit(*tensor);
-  }
+  const auto add = [&](const auto&... tensors) { (detail::add_place(checksum, tensors), ...); };
+  add(own.step, own.exp_avg, own.exp_avg_sq, own.max_exp_avg_sq, own.momentum_buffer);
+  return checksum;
 }
 
 TORCHLOOP_INLINE void FusedOptimizer::save(torch::serialize::OutputArchive& archive) const {

@@ -52,7 +52,7 @@ class WeightedGradients {
     return shortfall_.defined() ? read_count - shortfall_ : unapplied_fraction_;
   }
 
-  void begin(const torch::optim::Optimizer& optimizer) {
+  [[gnu::flatten]] void begin(const torch::optim::Optimizer& optimizer) {
     if (pending_) return;
     // The list is mostly the last one, and copying a handle takes two atomic operations.
     std::size_t count = 0;
@@ -110,10 +110,7 @@ class WeightedGradients {
     if (unapplied_fraction_.defined())
       unapplied_fraction_ = unapplied_fraction_.clone();  // the next replay overwrites it
     if (lent && first && factor == 1 && weight.on_host() && !fraction.defined()) {
-      for (std::size_t i = 0; i < parameters_.size(); ++i)
-        parameters_[i].mutable_grad() = gradients.at(i);
-      borrows_ = true;
-      return;
+      return borrow(gradients);
     }
     kept_.resize(parameters_.size());
     Tensors fresh, sums, terms;
@@ -170,7 +167,7 @@ class WeightedGradients {
     for (const auto& parameter : parameters_) parameter.mutable_grad().reset();
   }
 
-  void clear() {
+  [[gnu::flatten]] void clear() {
     if (pending_) drop_gradients();
     stash_.clear();
     on_device_.reset();
@@ -182,6 +179,12 @@ class WeightedGradients {
   }
 
  private:
+  [[gnu::flatten]] void borrow(const Tensors& gradients) {
+    for (std::size_t i = 0; i < parameters_.size(); ++i)
+      parameters_[i].mutable_grad() = gradients.at(i);
+    borrows_ = true;
+  }
+
   Number in_units(const Weight& weight) {
     if (weight.unit == 0) return weight.count;
     if (unit_ == 0) unit_ = weight.unit;

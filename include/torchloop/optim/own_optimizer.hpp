@@ -1,6 +1,5 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
 #include <torch/optim/optimizer.h>
 #include <torch/utils.h>
 
@@ -8,6 +7,21 @@
 #include <torchloop/core/weights.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
+
+/// What a plan knows a tensor by. On a CPU it follows a storage to other memory.
+inline std::int64_t place_of(const torch::Tensor& tensor) {
+  if (!tensor.defined()) return 0;
+  const auto& own = *tensor.unsafeGetTensorImpl();
+  if (!own.is_cpu()) return reinterpret_cast<std::intptr_t>(tensor.const_data_ptr());
+  return reinterpret_cast<std::intptr_t>(own.unsafe_storage().unsafeGetStorageImpl()) ^
+         (own.storage_offset() << 32);
+}
+
+/// Adds a tensor's place to a checksum of places.
+inline void add_place(std::uint64_t& checksum, const torch::Tensor& tensor) {
+  if (tensor.defined())
+    checksum = checksum * 0x9e3779b97f4a7c15U + static_cast<std::uint64_t>(place_of(tensor));
+}
 
 /// The base of torchloop's optimizers. They can take their rates, and whether to leave an update
 /// out, from tensors. So their updates can be recorded.
@@ -37,8 +51,8 @@ class OwnOptimizer : public torch::optim::Optimizer {
   virtual void update_group(torch::optim::OptimizerParamGroup& group, const Number& rate,
                             const torch::Tensor& skip) = 0;
   virtual bool takes_rate_as_tensor() const = 0;
-  virtual void visit_tensors(const torch::optim::OptimizerParamState& state,
-                             c10::function_ref<void(const torch::Tensor&)> visit) const = 0;
+  /// A checksum of the places of a parameter's state.
+  virtual std::uint64_t places_of(const torch::optim::OptimizerParamState& state) const = 0;
 };
 
 }}}  // namespace torchloop::v1::detail

@@ -91,7 +91,7 @@ class RuleOptimizer final : public OwnOptimizer {
           before.emplace_back(tensor, tensor.clone());
       };
       keep(parameter);
-      visit_tensors(*slot, keep);
+      for (const auto& entry : static_cast<RuleState&>(*slot).values.tensors()) keep(entry.second);
       update(dynamic_cast<const RuleOptions&>(group.options()), parameter,
              static_cast<RuleState&>(*slot).values, rate);
       for (const auto& [tensor, values] : before)
@@ -103,10 +103,11 @@ class RuleOptimizer final : public OwnOptimizer {
     return static_cast<const RuleOptions&>(defaults()).takes_rate_as_tensor();
   }
 
-  void visit_tensors(const torch::optim::OptimizerParamState& state,
-                     c10::function_ref<void(const torch::Tensor&)> visit) const override {
+  std::uint64_t places_of(const torch::optim::OptimizerParamState& state) const override {
+    std::uint64_t checksum = 0;
     for (const auto& entry : static_cast<const RuleState&>(state).values.tensors())
-      visit(entry.second);
+      add_place(checksum, entry.second);
+    return checksum;
   }
 
   static void update(const RuleOptions& rule, const torch::Tensor& parameter, State& state,

@@ -107,10 +107,13 @@ class Updater {
     closure();
   }
 
+  [[gnu::flatten]] static bool has_complex(const Tensors& tensors) {
+    return std::ranges::any_of(tensors, [](const auto& tensor) { return tensor.is_complex(); });
+  }
+
   /// `again` computes the gradients anew, at the weights of that moment.
   void apply(const Tensors& gradients, c10::function_ref<Tensors()> again) {
-    if (std::ranges::any_of(is_sharded() ? sum.parameters() : gradients,
-                            &torch::Tensor::is_complex)) {
+    if (has_complex(is_sharded() ? sum.parameters() : gradients)) {
       require_support_of_complex(*optimizer);
       require(descent.clipping.max_value == Clipping::off,
               "clip_value: complex gradients have no order; use clip_norm");

@@ -28,8 +28,7 @@ class CompiledStep {
     requires std::invocable<Function&, Step&, B>
   void operator()(Step& step, B batch) {
     const auto layout = detail::LayoutWalk::write(batch);
-    std::vector<torch::Tensor> tensors;
-    tensors.reserve(4);
+    auto tensors = std::move(spare_list_);
     detail::for_each_slot(
         batch, [&](torch::Tensor& tensor) { tensors.push_back(std::exchange(tensor, {})); });
     const auto make_body = [&] {
@@ -37,8 +36,10 @@ class CompiledStep {
         (*function)(inner, detail::with_slots(batch, given));
       };
     };
-    detail::run_compiled(
-        *state_, step, {std::move(tensors), typeid(B), layout.written, layout.left_out, make_body});
+    detail::run_compiled(*state_, step,
+                         {tensors, typeid(B), layout.written, layout.left_out, make_body});
+    tensors.clear();
+    spare_list_ = std::move(tensors);
   }
 
  private:
@@ -49,6 +50,8 @@ class CompiledStep {
 
   std::shared_ptr<Function> function_;
   std::shared_ptr<detail::StepCompiler> state_;
+  /// Empty between calls. Its memory serves again.
+  std::vector<torch::Tensor> spare_list_;
 };
 
 namespace detail {

@@ -113,7 +113,7 @@ using StepBody = std::function<void(Step&, const std::vector<torch::Tensor>&)>;
 
 /// A batch of any type, and the step that is to run on it.
 struct StepCall {
-  std::vector<torch::Tensor> tensors;
+  const std::vector<torch::Tensor>& tensors;
   const std::type_info& type;
   /// The rest of the batch, and a type in it that this does not cover: see `LayoutWalk`.
   std::string_view layout, left_out;
@@ -168,6 +168,16 @@ TORCHLOOP_INLINE void minimize(const StepState& step, const Optimizer& optimizer
   }
 }
 
+inline void add_mean(const StepState& step, std::string_view name, const Number& value,
+                     const Weight& weight) {
+  for (auto* tally : {step.tally, step.recent}) {
+    if (tally == nullptr) continue;
+    if (weight.summed)
+      tally->add_part(step.prefix, name, value, step.samples, step.batch.group_samples);
+    else tally->add(step.prefix, name, value, weight);
+  }
+}
+
 TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const Number& value,
                            const std::optional<Weight>& weight) {
   if (step.samples == 0) return;
@@ -176,16 +186,11 @@ TORCHLOOP_INLINE void mean(const StepState& step, std::string_view name, const N
     action.run = [latest = step.latest, late_name = std::string(name),
                   late_value = kept_by(action, value),
                   late_weight = kept_by(action, weight.value_or(Number(step.samples)))] {
-      mean(*latest, late_name, as_usual(late_value), as_usual(late_weight));
+      add_mean(*latest, late_name, as_usual(late_value), as_usual(late_weight));
     };
     return mode->work.after.push_back(std::move(action));
   }
-  for (auto* tally : {step.tally, step.recent}) {
-    if (tally == nullptr) continue;
-    if (weight && weight->summed)
-      tally->add_part(step.prefix, name, value, step.samples, step.batch.group_samples);
-    else tally->add(step.prefix, name, value, weight.value_or(Number(step.samples)));
-  }
+  add_mean(step, name, value, weight.value_or(Number(step.samples)));
 }
 
 TORCHLOOP_INLINE void metric(const StepState& step, const WholeSetMetric& metric,

@@ -57,7 +57,7 @@ struct TrainerState final : Saveable {
   bool stopped() const { return !history.stopped_by().empty(); }
 
   /// Whether the current fit is to take no more batches.
-  bool finished() const {
+  [[gnu::flatten]] bool finished() const {
     return stopped() || fit.past.replayed ||
            (fit.options.epochs && counters.position.epoch >= *fit.options.epochs) ||
            (fit.options.updates && counters.updates >= *fit.options.updates);
@@ -68,7 +68,7 @@ struct TrainerState final : Saveable {
     return updates > 0 && fit.updates.latest / updates > fit.updates.earlier / updates;
   }
 
-  void commit() { committed = counters; }
+  [[gnu::flatten]] void commit() { committed = counters; }
 
   void roll_back() {
     runtime_state().discard_pending();

@@ -11,15 +11,15 @@ template <class T>
 }
 
 /// Reads lanes from a tile, or from a matrix whose rows are all the same. Nothing points into it,
-/// so that it can live in registers.
-template <class T>
+/// so that it can live in registers. With `IsTile`, it is known to be a tile.
+template <class T, bool IsTile = false>
 class Lanes {
  public:
   [[gnu::always_inline]] Lanes(const Address& address, const Tile& tile)
       : repeated_(splat(static_cast<T>(address.value))),
         start_(address.base == Address::constant ? nullptr : start_of<T>(address, tile)),
         column_(address.column),
-        has_rows_(address.row != 0) {}
+        has_rows_(IsTile || address.row != 0) {}
 
   [[gnu::always_inline]] void go_to(std::int64_t column) {
     if (has_rows_) at_ = start_ + column * column_;
@@ -331,10 +331,9 @@ void outer(const Instruction& step, const Tile& tile) {
       step.depth, step.columns);
 }
 
-/// The same for narrow tiles, which both lie in lanes. Each of its sums stays a vector.
-template <class T>
-void dot(const Instruction& step, const Tile& tile) {
-  Lanes<T> a(step.in[0], tile), b(step.in[1], tile);
+template <class T, bool AreTiles>
+[[gnu::always_inline]] inline void dot_of(const Instruction& step, const Tile& tile) {
+  Lanes<T, AreTiles> a(step.in[0], tile), b(step.in[1], tile);
   const auto rows = tile.rows, whole = rows / width<T> * width<T>;
   const auto counts = get<Vector<T>>(lane_numbers<T>) < static_cast<T>(rows - whole);
   auto* out = start_of<T>(step.out, tile);
@@ -354,6 +353,13 @@ void dot(const Instruction& step, const Tile& tile) {
       put(out, starts ? even + odd : get<Vector<T>>(out) + (even + odd));
     }
   }
+}
+
+/// As `outer` for narrow tiles, which both lie in lanes. Each of its sums stays a vector.
+template <class T>
+void dot(const Instruction& step, const Tile& tile) {
+  if (step.in[0].row != 0 && step.in[1].row != 0) dot_of<T, true>(step, tile);
+  else dot_of<T, false>(step, tile);
 }
 
 template <class V, class T>
@@ -382,11 +388,16 @@ template <class T>
 void close_dot(const Instruction& step, const Tile& tile) {
   const auto* sums = start_of<T>(step.in[0], tile);
   auto* out = start_of<T>(step.out, tile);
-  for (std::int64_t i = 0; i < step.depth; ++i) {
-    for (std::int64_t j = 0; j < step.columns; ++j, sums += width<T>) {
-      const double sum =
-          sum_of_lanes<T>(over_parts<Vector<T>>(sums, tile), std::make_index_sequence<width<T>>());
-      out[i * step.out.row + j * step.out.column] = static_cast<T>(sum * step.scale);
+  // Copies, which no store can change.
+  const auto all = tile;
+  const auto depth = step.depth, columns = step.columns, down = step.out.row,
+             across = step.out.column;
+  const double scale = step.scale;
+  for (std::int64_t i = 0; i < depth; ++i, out += down) {
+    for (std::int64_t j = 0; j < columns; ++j, sums += width<T>) {
+      const T sum =
+          sum_of_lanes<T>(over_parts<Vector<T>>(sums, all), std::make_index_sequence<width<T>>());
+      out[j * across] = scale == 1 ? sum : static_cast<T>(static_cast<double>(sum) * scale);
     }
   }
 }

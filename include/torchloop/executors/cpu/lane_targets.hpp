@@ -51,6 +51,10 @@ inline float* floats_of_thread(std::int64_t count) {
 
 inline float square_root(float value) { return __builtin_sqrtf(value); }
 inline double square_root(double value) { return __builtin_sqrt(value); }
+#if defined(__x86_64__)
+inline __m128 square_root(__m128 vector) { return _mm_sqrt_ps(vector); }
+inline __m128d square_root(__m128d vector) { return _mm_sqrt_pd(vector); }
+#endif
 
 namespace any_processor {
 inline constexpr std::int64_t vector_bytes = 16;

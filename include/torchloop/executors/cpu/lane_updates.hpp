@@ -27,6 +27,9 @@ void adam(const AdamStep& given, void* weights, const void* gradients, void* mea
   std::int64_t i = 0;
   for (; i + width<T> <= count; i += width<T>)
     adam_at<Vector<T>>(step, weight + i, gradient + i, mean + i, square + i);
+  // A root and a division for each of the rest would take most of a small weight's time.
+  for (; i + any_processor::width<T> <= count; i += any_processor::width<T>)
+    adam_at<any_processor::Vector<T>>(step, weight + i, gradient + i, mean + i, square + i);
   for (; i < count; ++i) adam_at<T>(step, weight + i, gradient + i, mean + i, square + i);
 }
 

@@ -76,7 +76,7 @@ class CpuPlan final : public Plan {
     for (const auto& input : inputs) {
       if (input.defined()) point_at(*storage++, input);
     }
-    for (const auto buffer : elsewhere_) bases_[buffer] = storages_[buffer].data_ptr().get();
+    find_buffers_elsewhere();
     for (auto& step : steps_) {
       done = step.position;
       if (const auto* tiles = std::get_if<TileProgram>(&step.work))
@@ -143,6 +143,10 @@ class CpuPlan final : public Plan {
       if (from_libtorch_.contains(use.first) && !program.lives[use.first].is_needed_after(number))
         steps_.back().freed.push_back(use.first);
     }
+  }
+
+  [[gnu::flatten]] void find_buffers_elsewhere() {
+    for (const auto buffer : elsewhere_) bases_[buffer] = storages_[buffer].data_ptr().get();
   }
 
   void settle_in() {

@@ -22,7 +22,8 @@ struct TileProgram {
 
   void run_part(std::int64_t part, Tile tile) const {
     const auto tiles = (rows + tile_rows - 1) / tile_rows;
-    for (auto number = tiles * part / parts; number < tiles * (part + 1) / parts; ++number) {
+    const auto end = tiles * (part + 1) / parts;
+    for (auto number = tiles * part / parts; number < end; ++number) {
       tile.first = number * tile_rows;
       tile.rows = std::min(tile_rows, rows - tile.first);
       for (std::int64_t share = 0; const auto& step : steps) {

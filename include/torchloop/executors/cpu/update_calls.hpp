@@ -99,15 +99,15 @@ class UpdateCall {
       if (!skip.empty() && skip.front().read(bases) == 1) return;
       const double lr = rate.read(bases);
       step.decay = 1 - lr * decay;
+      const auto kernel = lane_kernels(weights.front().dtype).adam;
       double count = -1;  // which most weights have in common
       for (std::size_t i = 0; i < weights.size(); ++i) {
         if (const double own = counts[i].read(bases); own != std::exchange(count, own)) {
           step.size = lr / correction(log_beta1 * count);
           step.second_correction = 1 / std::sqrt(correction(log_beta2 * count));
         }
-        lane_kernels(weights[i].dtype)
-            .adam(step, weights[i].in(bases), gradients[i].in(bases), means[i].in(bases),
-                  squares[i].in(bases), weights[i].elements);
+        kernel(step, weights[i].in(bases), gradients[i].in(bases), means[i].in(bases),
+               squares[i].in(bases), weights[i].elements);
       }
     };
   }
