@@ -87,6 +87,19 @@ TEST_CASE("lower_to_rows replaces the calls that have kernels, and says why the 
   CHECK(program.stages[3].reason == "its tensors are not all float, double, bool or int64");
 }
 
+TEST_CASE("fold_numbers makes a constant of a number that nothing changes") {
+  const bool changes = GENERATE(false, true);
+  const Traced traced([&](const Tensor& x) {
+    const auto number = torch::full({}, 3.0);
+    if (changes) number.mul_(x[0][0]);
+    return x * number;
+  });
+  compiler::Program program(traced.trace());
+  compiler::lower_to_rows(program);
+  compiler::fold_numbers(program);
+  CHECK(outline_of(program) == (changes ? "full mul_ mul" : "mul"));
+}
+
 TEST_CASE("remove_unused keeps results, changes and draws") {
   const auto total = torch::zeros({32, 8});
   const Traced traced([&](const Tensor& x) {

@@ -42,6 +42,27 @@ inline void free_draws(Program& program) {
   }
 }
 
+/// A number that is the same in each run, such as the 1 that a backward pass starts from, is
+/// written only once, now.
+inline void fold_numbers(Program& program) {
+  std::vector<int> writes(program.buffers.size());
+  for (const auto& stage : program.stages) {
+    for (const auto& [buffer, use] : stage.uses) writes[buffer] += use.is_written ? 1 : 0;
+  }
+  std::erase_if(program.stages, [&](const Stage& stage) {
+    if (stage.call != nullptr) return false;
+    const auto& op = stage.ops.front();
+    auto& buffer = program.buffers[op.out.buffer()];
+    if (op.kind != RowOp::Kind::map || op.primitive != Primitive::copy || !op.in[0].is_constant() ||
+        op.out.at.dtype != op.dtype || buffer.bytes != c10::elementSize(op.dtype) ||
+        buffer.outlives_run() || writes[op.out.buffer()] != 1)
+      return false;
+    buffer = {Buffer::Kind::constant, buffer.bytes,
+              at::scalar_tensor(op.in[0].at.value, at::kDouble).to(op.dtype).storage()};
+    return true;
+  });
+}
+
 /// Drops each stage whose results nothing uses, unless it draws numbers or may have other effects.
 inline void remove_unused(Program& program) {
   std::vector<bool> needed;
@@ -120,6 +141,7 @@ inline void optimize(Program& program) {
   fuse_image_calls(program);
   lower_to_rows(program);
   free_draws(program);
+  fold_numbers(program);
   remove_unused(program);
   fuse_stages(program);
 }

@@ -13,17 +13,17 @@ namespace torchloop { inline namespace v1 { namespace detail {
 struct TileProgram {
   void run(void* const* bases, char* scratch) const {
     if (threads)
-      threads->run(
-          [&](std::int64_t part) { run_part(part, {bases, scratch + part * part_bytes}); });
-    else run_part(0, {bases, scratch});
+      threads->run([&](std::int64_t part) {
+        run_tiles(tiles * part / parts, tiles * (part + 1) / parts,
+                  {bases, scratch + part * part_bytes});
+      });
+    else run_tiles(0, tiles, {bases, scratch});
     const Tile all{.bases = bases, .scratch = scratch, .parts = parts, .part_bytes = part_bytes};
     for (const auto& step : closing) step.kernel(step, all);
   }
 
-  void run_part(std::int64_t part, Tile tile) const {
-    const auto tiles = (rows + tile_rows - 1) / tile_rows;
-    const auto end = tiles * (part + 1) / parts;
-    for (auto number = tiles * part / parts; number < end; ++number) {
+  void run_tiles(std::int64_t first, std::int64_t end, Tile tile) const {
+    for (auto number = first; number < end; ++number) {
       tile.first = number * tile_rows;
       tile.rows = std::min(tile_rows, rows - tile.first);
       for (std::int64_t share = 0; const auto& step : steps) {
@@ -47,7 +47,8 @@ struct TileProgram {
     }
   }
 
-  std::int64_t rows = 0, tile_rows = 0, parts = 1, part_bytes = 0;
+  std::int64_t rows, tile_rows, tiles = (rows + tile_rows - 1) / tile_rows, parts = 1,
+                                part_bytes = 0;
   std::vector<Instruction> steps{}, closing{};
   /// Those that are too large for the nearest caches, each with the bytes of its row.
   std::vector<std::pair<std::size_t, std::int64_t>> far_buffers{};

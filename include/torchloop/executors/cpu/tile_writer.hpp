@@ -34,7 +34,7 @@ class TileWriter {
     const auto tile_rows = std::min(fitting, round_up((rows + parts - 1) / parts, lane_multiple));
 
     auto program = TileWriter(whole, stage, tile_rows, with_engine).program_;
-    program.parts = std::min(parts, (rows + tile_rows - 1) / tile_rows);
+    program.parts = std::min(parts, program.tiles);
     if (program.parts > 1) program.threads = std::make_shared<ThreadedWork>(program.parts);
     return program;
   }
