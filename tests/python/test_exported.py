@@ -218,10 +218,14 @@ class OnFrozenTable(nn.Module):
         self.between = between
 
     def forward(self, ids):
-        return self.head(self.between(self.table(ids)))
+        if self.between is not None:
+            return self.head(self.between(self.table(ids)))
+        with torch.set_grad_enabled(self.table.weight.requires_grad):
+            rows = self.table(ids)
+        return self.head(rows)
 
 
-@pytest.mark.parametrize("between", [torch.tanh, Reversed.apply])
+@pytest.mark.parametrize("between", [torch.tanh, Reversed.apply, None])
 def test_a_weight_that_was_frozen_at_the_export_trains_as_in_python_or_not_at_all(
     tmp_path, between
 ):

@@ -86,13 +86,8 @@ class ModelLoader {
     const auto listed = check.value("must_stay_frozen", Json::array());
     std::set<std::string> frozen;
     for (const auto& name : array_in(listed)) frozen.insert(string_in(name));
-    for (auto& source : program.sources) {
-      if (source.kind != Source::Kind::parameter || !frozen.contains(source.name)) continue;
-      source.untrainable = std::make_shared<const std::string>(
-          "Exported: " + source.name +
-          " was frozen at the export, and with it unfrozen the graph does not match the model. To "
-          "train it, export the model with it unfrozen, which names the cause");
-    }
+    for (auto& source : program.sources)
+      source.must_stay_frozen = source.is_stored() && frozen.contains(source.name);
   }
 
   static ExportedProgram read_program(const ReadRecord& read, bool switches,
