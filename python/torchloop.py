@@ -599,6 +599,21 @@ class _Check:
                 return []
         return list(frozen)
 
+    def _start(self) -> None:
+        """Puts the model back, and moves each weight that is all one number, as training will.
+
+        A head or a gate that starts at 0 would hide the gradients of all that lies before it.
+        """
+        self.state.restore()
+        generator = torch.Generator().manual_seed(0)
+        for weight in self.model.parameters():
+            if weight.requires_grad and weight.numel():
+                some = weight.detach().flatten()[:: weight.numel() // 64 + 1]
+                if (some == some[0]).all():
+                    inputs = weight.shape[1:].numel()
+                    moves = torch.rand(weight.shape, generator=generator, device="cpu") + 0.5
+                    weight.data.add_(moves.to(weight), alpha=0.1 / inputs**0.5)
+
     def _operators(self) -> Iterator[Any]:
         for module in self.program.graph_module.modules():
             yield from (node.target for node in module.graph.nodes)
@@ -641,14 +656,15 @@ class _Check:
         calls: list[_Call] = []
         # Each side runs from the same state. They share its memory, so one runs after the other.
         with draws():
+            self._start()
             expected = list(self._model_outcomes(plan, before))
-            self.state.restore()
+            self._start()
             graph = _Graph(self.program, self.model)
             _refuse_shared_memory(graph.stored, {n for _, one in expected for n in one.changed})
             try:
                 for call, wanted in expected:
                     if call.afresh:
-                        self.state.restore()
+                        self._start()
                     _seed(len(calls))
                     calls.append(call)
                     try:
@@ -684,7 +700,7 @@ class _Check:
                         raise ExportError(
                             f"in {self.mode} mode, {call.when}, the model itself fails: {error}"
                         ) from error
-                    self.state.restore()  # it may have changed a buffer before it failed
+                    self._start()  # it may have changed a buffer before it failed
                     afresh = True
                     continue
                 if len(made) == 1:

@@ -56,6 +56,10 @@ def counting(net, h):
 
 REFUSED = {
     "the autograd.Function Rounded": Net(function("Rounded", torch.round, lambda x, g: g)),
+    "the autograd.Function BehindZeros": Net(
+        function("BehindZeros", torch.clone, lambda x, g: -g),
+        lambda net: nn.init.zeros_(net.last.weight),
+    ),
     "the backward hook of last": Net(
         prepare=lambda net: net.last.register_full_backward_hook(lambda _, g, __: (-g[0],))
     ),
