@@ -35,14 +35,25 @@ int create_trainer(tl_trainer* made, const char* model, const char* source, cons
     require(made != nullptr, "the place for the trainer is null");
     *made = nullptr;
     const Settings settings(source);
-    *made = Trainers::add(std::make_unique<Training>(
-        model, settings, group_of(comm, is_of_fortran, settings.timeout)));
+    const auto group = group_of(comm, is_of_fortran, settings.timeout);
+    const SoleMeeting meeting(group.size() > 1);
+    *made = Trainers::add(std::make_unique<Training>(model, settings, group));
   });
 }
 
 template <class Work>
 int in_turn(tl_trainer trainer, const Work& work) {
   return Trainers::use(trainer, [&](Training& own) {
+    const auto turn = own.take_turn();
+    work(own);
+  });
+}
+
+/// For a call that all ranks make.
+template <class Work>
+int together(tl_trainer trainer, const Work& work) {
+  return Trainers::use(trainer, [&](Training& own) {
+    const SoleMeeting meeting(own.has_other_ranks());
     const auto turn = own.take_turn();
     work(own);
   });
@@ -59,6 +70,7 @@ using bindings::give;
 using bindings::in_turn;
 using bindings::Network;
 using bindings::Predictors;
+using bindings::together;
 using bindings::Trainers;
 using bindings::Training;
 
@@ -77,13 +89,13 @@ int tl_trainer_destroy(tl_trainer trainer) { return Trainers::destroy(trainer); 
 
 int tl_trainer_step(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
                     int targets, double* loss) {
-  return in_turn(trainer, [&](Training& own) { give(loss, own.step({x, inputs, y, targets})); });
+  return together(trainer, [&](Training& own) { give(loss, own.step({x, inputs, y, targets})); });
 }
 
 int tl_trainer_evaluate(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
                         int targets, double* loss) {
-  return in_turn(trainer,
-                 [&](Training& own) { give(loss, own.evaluate({x, inputs, y, targets})); });
+  return together(trainer,
+                  [&](Training& own) { give(loss, own.evaluate({x, inputs, y, targets})); });
 }
 
 int tl_trainer_push(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
@@ -92,7 +104,7 @@ int tl_trainer_push(tl_trainer trainer, const tl_array* x, int inputs, const tl_
 }
 
 int tl_trainer_train(tl_trainer trainer, double* loss) {
-  return in_turn(trainer, [&](Training& own) { give(loss, own.train()); });
+  return together(trainer, [&](Training& own) { give(loss, own.train()); });
 }
 
 int tl_trainer_predict(tl_trainer trainer, const tl_array* x, int inputs, const tl_array* y,
@@ -113,13 +125,13 @@ int tl_trainer_keep(tl_trainer trainer, const char* name, const tl_array* array)
 }
 
 int tl_trainer_resume(tl_trainer trainer, int* found) {
-  return in_turn(trainer, [&](Training& own) { give(found, own.resume() ? 1 : 0); });
+  return together(trainer, [&](Training& own) { give(found, own.resume() ? 1 : 0); });
 }
 
-int tl_trainer_save(tl_trainer trainer) { return in_turn(trainer, std::mem_fn(&Training::save)); }
+int tl_trainer_save(tl_trainer trainer) { return together(trainer, std::mem_fn(&Training::save)); }
 
 int tl_trainer_write_model(tl_trainer trainer, const char* path) {
-  return in_turn(trainer, [&](const Training& own) { own.write_model(path); });
+  return together(trainer, [&](const Training& own) { own.write_model(path); });
 }
 
 int tl_predictor_create(tl_predictor* made, const char* model, const char* settings) {

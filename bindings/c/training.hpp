@@ -43,6 +43,7 @@ class Training {
 
   /// Each call is to hold one.
   [[nodiscard]] OwnRandom::Turn take_turn() { return random_.take_turn(); }
+  bool has_other_ranks() const { return rt_.size() > 1; }
 
   double step(const GivenBatch& given) {
     const Tensors* batch = nullptr;

@@ -31,6 +31,8 @@ program host
     call mistakes()
   case ("threads")
     call threads()
+  case ("two_meetings")
+    call two_meetings()
   case ("memory")
     call memory()
   end select
@@ -168,6 +170,35 @@ contains
     end block
     !$omp end parallel
     print *, wrong
+  end subroutine
+
+  !> Two threads of rank 0 step a trainer each. Rank 1 joins one only once the other has failed.
+  subroutine two_meetings()
+    type(tl_trainer) :: both(2)
+    integer :: rank, provided, i, waiting
+    call MPI_Init_thread(MPI_THREAD_MULTIPLE, provided, status)
+    call MPI_Comm_rank(MPI_COMM_WORLD, rank, status)
+    do i = 1, 2
+      call both(i)%create(model, '{"timeout": 30}', comm=MPI_COMM_WORLD)
+    end do
+    if (rank == 0) then
+      !$omp parallel do num_threads(2) private(status, message)
+      do i = 1, 2
+        call both(i)%step(x, y, stat=status, errmsg=message)
+        if (status == 0) cycle
+        print '(a)', trim(message)
+        waiting = 3 - i
+        call MPI_Send(waiting, 1, MPI_INTEGER, 1, 0, MPI_COMM_WORLD, status)
+      end do
+    else
+      call MPI_Recv(waiting, 1, MPI_INTEGER, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE, status)
+      call both(waiting)%step(x, y)
+    end if
+    call both(3 - waiting)%step(x, y)
+    do i = 1, 2
+      call both(i)%destroy()
+    end do
+    call MPI_Finalize(status)
   end subroutine
 
   integer function resident_pages()

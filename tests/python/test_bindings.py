@@ -190,6 +190,12 @@ def test_each_openmp_thread_has_its_own_predictor(folder):
 
 
 @needs_fortran
+def test_of_two_threads_that_would_wait_for_other_ranks_one_fails(folder):
+    (message,) = host(folder, "two_meetings", launcher=mpirun(2)).stdout.splitlines()
+    assert "from one thread at a time" in message
+
+
+@needs_fortran
 def test_memory_stays_flat(folder):
     _, second, third = map(int, host(folder, "memory", 60).stdout.split())
     assert third - second < 64  # pages, over 120 creations and 60,000 calls
