@@ -70,6 +70,16 @@ struct OwnSamples {
   std::int64_t rank;
 };
 
+/// Four samples of 1. On rank 1, its own chance spoils the first few that are read.
+struct SpoiltAtFirst {
+  static std::int64_t size() { return 4; }
+  tl::Batch get(std::int64_t, torch::Generator&) const {
+    return {torch::ones({}), torch::full({}, rank == 1 && ++*readings <= 5 ? 1. : 0.)};
+  }
+  std::int64_t rank;
+  std::shared_ptr<int> readings = std::make_shared<int>(0);
+};
+
 std::vector<tl::Batch> collected(const Summing& run, const Rows& data) {
   std::vector<tl::Batch> all;
   for (const auto& batch : run.rt.batches(data)) all.push_back(batch);
@@ -256,6 +266,18 @@ void shares(const Arguments& arguments) {
   };
   attempt("rounded_apart", [&](const Summing& run) { run.fit(own_data(3e-7F)); });
   attempt("other_data", [&](const Summing& run) { run.fit(own_data(1)); });
+  attempt("other_pressures", [&](const Summing& run) {
+    run.fit(Rows(tl::tensors(torch::tensor({1.F, 3.F * static_cast<float>(rank)}) + 101325)));
+  });
+  attempt("made_anew_on_one", [&](const Summing& run) {
+    const auto data = own_data(0);
+    run.fit(data);
+    run.fit(rank == 1 ? own_data(0) : data);
+  });
+  attempt("apart_by_chance", [&](const Summing& run) {
+    const tl::Loader data(SpoiltAtFirst{rank}, {.batch_size = 4});
+    for (const auto& batch : run.rt.batches(data)) run.update(batch);
+  });
   attempt("other_data_in_own_loop", [&](const Summing& run) { collected(run, own_data(1)); });
   attempt("other_size_in_own_loop",
           [&](const Summing& run) { collected(run, multiples(4 + rank, 2)); });

@@ -89,6 +89,8 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "interleaved_alike": 2 * (3 + 12),
             "not_sharded": (1 + 2 + 6) / 3 + 35 + 500,
             "rounded_apart": 2,
+            "made_anew_on_one": 2 + 2,
+            "apart_by_chance": 1,
             "fp16_overflow_on_one": 3,
             "expanded_buffer": 5.5,
         }.items():
@@ -103,6 +105,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "resized_buffer": "rank 1 has net/cache Float[1002]",
             "other_data": ".shard = false",
             "other_data_in_own_loop": ".shard = false",
+            "other_pressures": ".shard = false",
             "other_samples": ".shard = false",
             "other_size_in_own_loop": "rank 1 has a Loader of 5 samples",
             "batch_norm_share": "drop_last",

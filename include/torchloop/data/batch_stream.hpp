@@ -88,9 +88,11 @@ class BatchStream {
   virtual std::optional<std::int64_t> size() const { return std::nullopt; }
   /// Whether the processes split each batch. Otherwise each has batches of its own.
   virtual bool sharded() const { return false; }
-  /// Then this calls `check` with some of its samples, or none, until that has passed once.
-  virtual void check_once_if_sharded(
-      c10::function_ref<void(const std::vector<torch::Tensor>&)> /*check*/) {}
+  /// Where `sharded`: some of its samples, or none, and whether all processes were found to have
+  /// the same.
+  virtual std::vector<torch::Tensor> some_samples() const { return {}; }
+  virtual bool is_found_alike() const { return true; }
+  virtual void note_alike() {}
   /// What must be the same on all processes.
   virtual std::string description() const { return {}; }
   /// Null where the data starts from its beginning in each pass of a loop of one's own.

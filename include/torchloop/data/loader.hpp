@@ -119,7 +119,7 @@ struct LoaderState {
   /// Whether the source has given two different samples for one index.
   bool has_own_random = false;
   /// Whether all processes were found to have this data.
-  bool is_checked = false;
+  bool is_found_alike = false;
 };
 
 /// A `Loader` as a stream of `B`. It goes straight to any position.
@@ -178,12 +178,9 @@ class LoaderStream final : public BatchStream {
                                         : text_of(loader_->samples(), ' ', content_of(some));
   }
 
-  void check_once_if_sharded(
-      c10::function_ref<void(const std::vector<torch::Tensor>&)> check) override {
-    if (!sharded() || loader_->is_checked) return;
-    check(loader_->some_samples());
-    loader_->is_checked = true;
-  }
+  std::vector<torch::Tensor> some_samples() const override { return loader_->some_samples(); }
+  bool is_found_alike() const override { return loader_->is_found_alike; }
+  void note_alike() override { loader_->is_found_alike = true; }
 
   bool sharded() const override { return loader_->options.shard; }
   std::string description() const override {

@@ -5,9 +5,14 @@
 
 namespace torchloop { inline namespace v1 { namespace detail {
 
+/// By how much the rows vary, since pressures or temperatures lie close together and far from 0.
+inline bool differ_by_rounding(const torch::Tensor& a, const torch::Tensor& b) {
+  const auto variation = b.size(0) > 1 ? b - b.mean(0) : b;
+  return ((a - b).norm() <= 1e-3 * variation.norm() + 1e-6 * b.norm()).item<bool>();
+}
+
 /// Whether all processes have these values. Rounding may differ, as their processors may.
 inline bool are_alike_on_all(const Tensors& tensors, const Collectives& group) {
-  constexpr double rounding = 1e-3;
   std::string shapes;
   Tensors own, first;
   for (const auto& tensor : tensors) {
@@ -19,23 +24,32 @@ inline bool are_alike_on_all(const Tensors& tensors, const Collectives& group) {
   }
   if (std::ranges::count(group.all_gather(shapes), shapes) != group.size()) return false;
   group.broadcast(first);
-  return !group.any(!std::ranges::equal(own, first, [](const auto& a, const auto& b) {
-    return ((a - b).norm() <= rounding * b.norm()).template item<bool>();
-  }));
+  return !group.any(!std::ranges::equal(own, first, differ_by_rounding));
+}
+
+/// A source with random numbers of its own may differ between processes by chance.
+inline bool is_steady(const BatchStream& data, const Tensors& samples) {
+  const auto first = content_of(samples);
+  for (int reading = 0; reading < 8; ++reading) {
+    if (content_of(data.some_samples()) != first) return false;
+  }
+  return true;
 }
 
 /// Fails on all processes if they split each batch of `data`, and do not have the same data.
 inline void require_same_data(BatchStream& data, const Collectives& group) {
-  if (!group.several()) return;
-  data.check_once_if_sharded([&](const Tensors& samples) {
-    group.require_together("batches");
-    group.require_same(data.description());
-    require(group.any(samples.empty()) || are_alike_on_all(samples, group),
-            "Loader: the processes have different data, so each would use only a part of its own. "
-            "Where each is to bring its own batches, set .shard = false. Otherwise give all the "
-            "same data. Their random numbers are the same only from a Runtime with a .seed until "
-            "training begins; later, draw from a generator of your own");
-  });
+  if (!group.several() || !data.sharded()) return;
+  group.require_together("batches");
+  if (!group.any(!data.is_found_alike())) return;
+  group.require_same(data.description());
+  const auto samples = data.some_samples();
+  require(group.any(samples.empty()) || are_alike_on_all(samples, group) ||
+              group.any(!is_steady(data, samples)),
+          "Loader: the processes have different data, so each would use only a part of its own. "
+          "Where each is to bring its own batches, set .shard = false. Otherwise give all the same "
+          "data. Their random numbers are the same only from a Runtime with a .seed until training "
+          "begins; later, draw from a generator that has the same seed on all");
+  data.note_alike();
 }
 
 }}}  // namespace torchloop::v1::detail
