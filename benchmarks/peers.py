@@ -262,6 +262,9 @@ def prepared(
         work.batch = [tensor.chunk(2)[torch.distributed.get_rank()] for tensor in work.batch]
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     compute = work.compute
+    # All workloads compile one function. Past the limit, 8 by default, it would run eagerly.
+    torch._dynamo.config.recompile_limit = 100
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
     if side == "compile":
         # Its graphs have no second derivatives, so for those only the tracing is left.
         backend = "eager" if work.physics else "inductor"
