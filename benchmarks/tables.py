@@ -1,6 +1,7 @@
 """Prints measured times as tables of ratios."""
 
 from itertools import product
+from statistics import median
 
 from measure import (
     JAX,
@@ -112,9 +113,11 @@ def print_cost_of_compiling(bench: Bench) -> None:
         ("predict", "predict_latency", "A predictor"),
     ]:
         if name in bench.turns:
-            found = bench.alone(case, "compiled")
+            # The rare calls of one short burst are mostly the machine's interruptions.
+            runs = [bench.alone(case, "compiled") for _ in range(9)]
+            usual, rare = (median(run[key] for run in runs) for key in ("median_us", "rare_us"))
             print(
-                f"{call} on policy takes {found['median_us']:.3g} microseconds in the median, and {found['rare_us']:.3g} at the 99.9th percentile."
+                f"{call} on policy takes {usual:.3g} microseconds in the median, and {rare:.3g} at the 99.9th percentile."
             )
 
 
