@@ -4,6 +4,7 @@
 // clang-format off
 #include <torchloop/executors/cpu/lane_math.hpp>
 #include <torchloop/executors/cpu/lane_kernels.hpp>
+#include <torchloop/executors/cpu/lane_products.hpp>
 #include <torchloop/executors/cpu/lane_updates.hpp>
 #include <torchloop/executors/cpu/lane_attention.hpp>
 #include <torchloop/executors/cpu/lane_images.hpp>

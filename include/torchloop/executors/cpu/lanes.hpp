@@ -96,7 +96,7 @@ struct NormedPixels {
   std::array<float*, 2> sums;
 };
 
-/// The kernels for one type and one set of vector instructions. lane_kernels.hpp describes them.
+/// The kernels for one type and one set of vector instructions. lane_set.hpp lists their files.
 struct LaneKernels {
   std::array<Instruction::Kernel, primitives> map;
   Instruction::Kernel row_sum, row_maximum, row_product;
