@@ -9,6 +9,26 @@ namespace bindings { namespace {
 using Trainers = Handles<Training, tl_trainer>;
 using Predictors = Handles<Network, tl_predictor>;
 
+/// Lives for a call that waits for other ranks. If two threads made such calls, the ranks could
+/// give them their turns in different orders, and would wait for each other.
+class SoleMeeting {
+ public:
+  explicit SoleMeeting(bool has_other_ranks) : meets_(has_other_ranks) {
+    require(!meets_ || !is_under_way_.exchange(true),
+            "another thread is in a call of a trainer with several ranks. Make the calls that all "
+            "ranks make from one thread at a time, and in the same order on each rank");
+  }
+  SoleMeeting(const SoleMeeting&) = delete;
+  SoleMeeting& operator=(const SoleMeeting&) = delete;
+  ~SoleMeeting() {
+    if (meets_) is_under_way_ = false;
+  }
+
+ private:
+  bool meets_;
+  static inline std::atomic<bool> is_under_way_;
+};
+
 tl::Group group_of(const void* comm, [[maybe_unused]] bool is_of_fortran,
                    [[maybe_unused]] double seconds) {
   if (comm == nullptr) return tl::alone();
