@@ -25,6 +25,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -538,6 +539,20 @@ class _OrderlessDraws(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+class _FlagReaders(TorchFunctionMode):
+    """Notes the parameters whose `requires_grad` the model reads, and so may branch on."""
+
+    def __init__(self) -> None:
+        self.read: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == vars(torch._C.TensorBase)["requires_grad"].__get__ and isinstance(
+            args[0], nn.Parameter
+        ):
+            self.read.add(id(args[0]))
+        return func(*args, **kwargs or {})
+
+
 @dataclass
 class _Call:
     sizes: dict[Any, int]
@@ -564,6 +579,7 @@ class _Check:
     ) -> None:
         self.state, self.model, self.program = state, state.model, program
         self.example, self.mode, self.sizes = example, mode, _Sizes(program)
+        self.flags = _FlagReaders()
 
     def run(self, allows_two: bool) -> dict[str, Any]:
         """Returns the archive's record. With `allows_two`, a size that is wrong at 1 starts at 2."""
@@ -574,12 +590,21 @@ class _Check:
                 return {
                     "shapes": [self.sizes.shapes(call.sizes) for call in calls],
                     "not_one": [str(symbol) for symbol in not_one],
-                    "must_stay_frozen": self._must_stay_frozen(),
+                    "requires_grad": self._fixed_flags(),
                 }
             call, message = found
             if not (allows_two and call.ones):
                 raise ExportError(f"in {self.mode} mode, {call.when}, {message}")
             not_one += call.ones
+
+    def _fixed_flags(self) -> dict[str, bool]:
+        """The parameters that the graph is right for only while they train, or only while frozen."""
+        frozen = self._must_stay_frozen()
+        return {
+            name: weight.requires_grad
+            for name, weight in self.model.named_parameters(remove_duplicate=False)
+            if name in frozen or id(weight) in self.flags.read
+        }
 
     def _must_stay_frozen(self) -> list[str]:
         """The frozen parameters, unless the graph is right for a program that unfreezes them."""
@@ -684,7 +709,8 @@ class _Check:
     ) -> Iterator[tuple[_Call, _Outcome]]:
         def forward(leaves: list[Any]) -> Any:
             args, kwargs = self.example.arguments(leaves)
-            return self.model(*args, **kwargs)
+            with self.flags:
+                return self.model(*args, **kwargs)
 
         made: list[_Call] = []
         afresh = False

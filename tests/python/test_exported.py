@@ -241,6 +241,22 @@ def test_a_weight_that_was_frozen_at_the_export_trains_as_in_python_or_not_at_al
         case.assert_as_in_python(case.train(outputs=1))
 
 
+class OnOneMix(OnFrozenTable):
+    """Its branch is taken neither as it is exported, nor with all parameters training."""
+
+    def forward(self, ids):
+        is_mixed = self.table.weight.requires_grad and not self.head.bias.requires_grad
+        return self.head(self.table(ids)) * (2 if is_mixed else 1)
+
+
+def test_a_weight_whose_flag_the_model_reads_must_keep_it(tmp_path):
+    inputs = lambda batch, _: {"ids": torch.randint(5, (batch,))}  # noqa: E731
+    case = Case(tmp_path, lambda: Architecture(OnOneMix(None), inputs, {"ids": (0,)}))
+    case.train("refused", unfreeze=1, status=1)
+    assert "table.weight was frozen at the export" in case.errors
+    case.assert_as_in_python(case.train(outputs=1))
+
+
 def test_a_frozen_norm_stays_so(tmp_path):
     case = Case(tmp_path, convolutional())
     case.architecture.model.body[1].eval()

@@ -83,11 +83,11 @@ class ModelLoader {
   static void keep_to_check(ExportedProgram& program, const Json& check) {
     for (const auto& symbol : array_in(check.at("not_one")))
       program.rules.refuse_below_two(string_in(symbol));
-    const auto listed = check.value("must_stay_frozen", Json::array());
-    std::set<std::string> frozen;
-    for (const auto& name : array_in(listed)) frozen.insert(string_in(name));
-    for (auto& source : program.sources)
-      source.must_stay_frozen = source.is_stored() && frozen.contains(source.name);
+    const auto flags = check.value("requires_grad", Json::object());
+    for (auto& source : program.sources) {
+      if (source.is_stored() && flags.contains(source.name))
+        source.requires_grad = flags.at(source.name) == true;
+    }
   }
 
   static ExportedProgram read_program(const ReadRecord& read, bool switches,

@@ -31,8 +31,8 @@ struct ExportedProgram {
     torch::Tensor tensor{};
     /// Whether Python's `state_dict` has it.
     bool persistent = kind < Kind::constant;
-    /// For a parameter that the graph is right for only while it is frozen.
-    bool must_stay_frozen = false;
+    /// For a parameter that the graph is right for only while it trains, or only while frozen.
+    std::optional<bool> requires_grad{};
     /// For a parameter whose gradient may not be the model's: what a backward pass fails with.
     std::shared_ptr<const std::string> untrainable{};
   };
@@ -216,11 +216,12 @@ inline std::vector<torch::Tensor> run_program(const ExportedProgram& program,
     }
     const auto& tensor = source.is_stored() ? source.tensor : *next++;
     // Not left to the backward pass, since the graph may keep that from the parameter.
-    require(!source.must_stay_frozen || !tensor.requires_grad() || !torch::GradMode::is_enabled(),
-            "Exported: ", source.name,
-            " was frozen at the export, and the graph does not match the model once its frozen "
-            "parameters train. Export the model with those unfrozen that you will train: that "
-            "passes, or names the cause");
+    require(
+        !source.requires_grad || *source.requires_grad == tensor.requires_grad() ||
+            !torch::GradMode::is_enabled(),
+        "Exported: ", source.name, source.requires_grad == true ? " trained" : " was frozen",
+        " at the export, and the graph may not match the model otherwise. Export the model "
+        "with just those parameters frozen that you will freeze: that passes, or names the cause");
     if (source.new_value) changed.emplace_back(tensor, *source.new_value);
     if (source.kind == Kind::integer) inputs.emplace_back(tensor.item<std::int64_t>());
     else if (source.untrainable && tensor.requires_grad() && torch::GradMode::is_enabled())
