@@ -70,6 +70,15 @@ struct OwnSamples {
   std::int64_t rank;
 };
 
+/// Inputs of 1, with noise on the targets. With `apart`, the inputs differ between ranks.
+struct Noisy {
+  static std::int64_t size() { return 4; }
+  tl::Batch get(std::int64_t, torch::Generator&) const {
+    return {torch::full({}, 1 + apart, torch::kFloat), torch::rand({})};
+  }
+  std::int64_t apart;
+};
+
 /// Four samples of 1. On rank 1, its own chance spoils the first few that are read.
 struct SpoiltAtFirst {
   static std::int64_t size() { return 4; }
@@ -278,6 +287,13 @@ void shares(const Arguments& arguments) {
     const tl::Loader data(SpoiltAtFirst{rank}, {.batch_size = 4});
     for (const auto& batch : run.rt.batches(data)) run.update(batch);
   });
+  for (const auto& [name, apart] : {std::pair{"noisy", 0}, std::pair{"other_and_noisy", 1}}) {
+    attempt(name, [&, own = apart * rank](const Summing& run) {
+      torch::manual_seed(static_cast<std::uint64_t>(rank));
+      const tl::Loader data(Noisy{own}, {.batch_size = 4});
+      for (const auto& batch : run.rt.batches(data)) run.update(batch);
+    });
+  }
   attempt("other_data_in_own_loop", [&](const Summing& run) { collected(run, own_data(1)); });
   attempt("other_size_in_own_loop",
           [&](const Summing& run) { collected(run, multiples(4 + rank, 2)); });

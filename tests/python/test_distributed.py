@@ -91,6 +91,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "rounded_apart": 2,
             "made_anew_on_one": 2 + 2,
             "apart_by_chance": 1,
+            "noisy": 1,
             "fp16_overflow_on_one": 3,
             "expanded_buffer": 5.5,
         }.items():
@@ -106,6 +107,7 @@ def test_each_batch_counts_by_its_own_share_or_all_ranks_fail(tmp_path):
             "other_data": ".shard = false",
             "other_data_in_own_loop": ".shard = false",
             "other_pressures": ".shard = false",
+            "other_and_noisy": ".shard = false",
             "other_samples": ".shard = false",
             "other_size_in_own_loop": "rank 1 has a Loader of 5 samples",
             "batch_norm_share": "drop_last",

@@ -82,42 +82,30 @@ struct LoaderState {
     };
   }
 
-  /// Tensors that show what the source holds, or none where it cannot be read without a trace.
-  std::vector<torch::Tensor> some_samples() {
+  /// Tensors that show what the source holds, from samples that are spread over it.
+  std::vector<torch::Tensor> some_samples(std::int64_t most = 8) const {
     if constexpr (is_instance<S, TensorSource>) {
       return tensors_of(*source);
     } else if constexpr (is_instance<S, ReplayBuffer>) {
       return {};
     } else {
-      if (samples() == 0 || has_own_random) return {};
-      const auto random = random_state(torch::kCPU);
       std::vector<torch::Tensor> some;
       try {
         const SampleRows<S> read_rows{source, {}};
-        for (std::int64_t i = 0, count = samples(); i < count; i += count / 8 + 1) {
+        for (std::int64_t i = 0, count = samples(); i < count; i += count / most + 1) {
           auto batch = read_rows(i, 1);
           std::ranges::move(slots_of(batch), std::back_inserter(some));
         }
-        auto again = read_rows(0, 1);
-        const auto first = slots_of(again);
-        has_own_random =
-            some.size() < first.size() ||
-            content_of(first) != content_of({some.begin(), some.begin() + std::ssize(first)});
       } catch (const std::exception&) {
         some.clear();  // it reaches the caller in its batch's place
       }
-      if (!has_own_random && random.get("cpu").equal(random_state(torch::kCPU).get("cpu")))
-        return some;
-      set_random_state(torch::kCPU, random);  // the source may draw from LibTorch's own generator
-      return {};
+      return some;
     }
   }
 
   std::shared_ptr<S> source;
   LoaderOptions options;
   LoaderCursor cursor;
-  /// Whether the source has given two different samples for one index.
-  bool has_own_random = false;
   /// Whether all processes were found to have this data.
   bool is_found_alike = false;
 };
@@ -172,10 +160,15 @@ class LoaderStream final : public BatchStream {
   }
 
   std::string content() const override {
+    if constexpr (is_instance<S, TensorSource>) return content_of(loader_->some_samples());
+    const UndoneDraws draws;
     const auto some = loader_->some_samples();
-    if (some.empty()) return {};
-    return is_instance<S, TensorSource> ? content_of(some)
-                                        : text_of(loader_->samples(), ' ', content_of(some));
+    // A source that draws random numbers gives another sample each time.
+    const auto again = loader_->some_samples(/*most=*/1);
+    if (again.empty() || draws.any() || some.size() < again.size() ||
+        content_of(again) != content_of({some.begin(), some.begin() + std::ssize(again)}))
+      return {};
+    return text_of(loader_->samples(), ' ', content_of(some));
   }
 
   std::vector<torch::Tensor> some_samples() const override { return loader_->some_samples(); }

@@ -47,6 +47,22 @@ inline void set_random_state(torch::Device device, const State& state) {
   });
 }
 
+/// Takes back what is drawn from the CPU's generator while it lives.
+class UndoneDraws {
+ public:
+  UndoneDraws() = default;
+  UndoneDraws(const UndoneDraws&) = delete;
+  UndoneDraws& operator=(const UndoneDraws&) = delete;
+  ~UndoneDraws() {
+    if (any()) set_random_state(torch::kCPU, before_);
+  }
+
+  bool any() const { return !before_.get("cpu").equal(random_state(torch::kCPU).get("cpu")); }
+
+ private:
+  State before_ = random_state(torch::kCPU);
+};
+
 /// Gives this process random numbers of its own.
 inline void fork_random_state(torch::Device device, std::int64_t rank) {
   const auto drawn = at::empty({}, torch::kLong).random_().item<std::int64_t>();

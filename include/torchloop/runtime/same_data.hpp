@@ -1,6 +1,7 @@
 #pragma once
 
 #include <torchloop/data/batch_stream.hpp>
+#include <torchloop/device/random.hpp>
 #include <torchloop/distributed/collectives.hpp>
 
 namespace torchloop { inline namespace v1 { namespace detail {
@@ -27,13 +28,23 @@ inline bool are_alike_on_all(const Tensors& tensors, const Collectives& group) {
   return !group.any(!std::ranges::equal(own, first, differ_by_rounding));
 }
 
-/// A source with random numbers of its own may differ between processes by chance.
-inline bool is_steady(const BatchStream& data, const Tensors& samples) {
-  const auto first = content_of(samples);
-  for (int reading = 0; reading < 8; ++reading) {
-    if (content_of(data.some_samples()) != first) return false;
+/// Those of `samples` that are the same in several readings on every process. The others have
+/// random numbers in them, which are meant to differ.
+inline Tensors steady_ones(Tensors samples, const BatchStream& data, const Collectives& group) {
+  std::string own(samples.size(), 'y');
+  for (int reading = 0; reading < 8 && own.find('y') != std::string::npos; ++reading) {
+    const auto again = data.some_samples();
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      if (again.size() != samples.size() || content_of({again[i]}) != content_of({samples[i]}))
+        own[i] = 'n';
+    }
   }
-  return true;
+  for (const auto& steady : group.all_gather(own)) {
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      if (i >= steady.size() || steady[i] == 'n') samples[i].reset();
+    }
+  }
+  return samples;
 }
 
 /// Fails on all processes if they split each batch of `data`, and do not have the same data.
@@ -42,9 +53,10 @@ inline void require_same_data(BatchStream& data, const Collectives& group) {
   group.require_together("batches");
   if (!group.any(!data.is_found_alike())) return;
   group.require_same(data.description());
+  const UndoneDraws draws;
   const auto samples = data.some_samples();
-  require(group.any(samples.empty()) || are_alike_on_all(samples, group) ||
-              group.any(!is_steady(data, samples)),
+  require(are_alike_on_all(samples, group) ||
+              are_alike_on_all(steady_ones(samples, data, group), group),
           "Loader: the processes have different data, so each would use only a part of its own. "
           "Where each is to bring its own batches, set .shard = false. Otherwise give all the same "
           "data. Their random numbers are the same only from a Runtime with a .seed until training "
