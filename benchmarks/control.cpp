@@ -57,11 +57,11 @@ Trial sac_by_hand(const Setting& setting) {
   const auto agent = std::make_shared<example::Agent>();
   const auto device = setting.device;
   agent->to(device);
-  const auto adam = [](const Tensors& weights) {
-    return std::make_shared<torch::optim::Adam>(weights, 1e-3);
+  const auto adam = [](const Tensors& weights, double lr = 1e-3) {
+    return std::make_shared<torch::optim::Adam>(weights, lr);
   };
-  const auto critics = adam(agent->critics->parameters()), actor = adam(agent->actor->parameters()),
-             temperature = adam({agent->log_temperature});
+  const auto critics = adam(agent->critics->parameters(), 3e-3),
+             actor = adam(agent->actor->parameters()), temperature = adam({agent->log_temperature});
   const auto column = [](std::int64_t width) { return torch::zeros({sac_capacity, width}); };
   const Experience kept{column(3), column(1), column(1), column(3)};
   const auto pushed = std::make_shared<std::int64_t>(), updates = std::make_shared<std::int64_t>();
@@ -100,7 +100,7 @@ Trial sac_compiled(const Setting& setting) {
   torch::manual_seed(0);
   const tl::Runtime rt({.device = setting.device});
   const auto agent = rt.model("agent", example::Agent());
-  const auto critics = rt.optimizer<tl::Adam>("critics", agent->critics),
+  const auto critics = rt.optimizer<tl::Adam>("critics", agent->critics, {.lr = 3e-3}),
              actor = rt.optimizer<tl::Adam>("actor", agent->actor),
              temperature = rt.optimizer<tl::Adam>("temperature", agent->log_temperature);
   const auto trainer = std::make_shared<tl::Trainer<Experience>>(

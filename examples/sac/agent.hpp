@@ -63,7 +63,7 @@ struct Agent : torch::nn::Module {
   torch::nn::Sequential actor = register_module("actor", layers(3, 2));
   torch::nn::ModuleList critics = register_module("critics", twins()),
                         targets = register_module("targets", twins());
-  torch::Tensor log_temperature = register_parameter("log_temperature", torch::full({1}, -0.7));
+  torch::Tensor log_temperature = register_parameter("log_temperature", torch::full({1}, 0.7));
 
  private:
   static torch::nn::Sequential layers(std::int64_t inputs, std::int64_t outputs) {

@@ -37,7 +37,8 @@ int main(int argc, char** argv) {
 
   return job.run(argc, argv, [&](const tl::Runtime& rt) {
     const auto agent = rt.model("agent", example::Agent());
-    const auto critics = rt.optimizer<tl::Adam>("critics", agent->critics, {.lr = job.lr});
+    // With slower critics, some seeds end with a pendulum that spins.
+    const auto critics = rt.optimizer<tl::Adam>("critics", agent->critics, {.lr = 3 * job.lr});
     const auto actor = rt.optimizer<tl::Adam>("actor", agent->actor, {.lr = job.lr});
     const auto temperature =
         rt.optimizer<tl::Adam>("temperature", agent->log_temperature, {.lr = job.lr});
