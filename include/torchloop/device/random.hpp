@@ -53,7 +53,7 @@ class UndoneDraws {
   UndoneDraws() = default;
   UndoneDraws(const UndoneDraws&) = delete;
   UndoneDraws& operator=(const UndoneDraws&) = delete;
-  ~UndoneDraws() {
+  ~UndoneDraws() {  // NOLINT(bugprone-exception-escape): the state came from this generator
     if (any()) set_random_state(torch::kCPU, before_);
   }
 
